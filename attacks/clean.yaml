@@ -1,0 +1,1 @@
+description: Clean accuracy alone

@@ -1,0 +1,113 @@
+"""What the engine asks of an attack.
+
+An attack only proposes images. The engine runs the model and decides what is a success, so a
+faulty attack cannot report one that did not happen.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from robustvit.attacks.losses import log_odds
+
+# One row an image. The engine supplies `clean`, `label`, `key` (for randomness) and `age`
+# (steps taken). The attack supplies `x`, the point to try next, and whatever else it needs.
+State = dict[str, Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attack(ABC):
+    name: ClassVar[str]
+    title: ClassVar[str]
+    norm: ClassVar[str] = "linf"
+    uses_gradient: ClassVar[bool] = True
+    # The first point is the clean image and the loss is the default, so its gradient is shared.
+    starts_clean: ClassVar[bool] = False
+    # A run with fewer `steps` is the beginning of a run with more.
+    nests: ClassVar[bool] = False
+    # Hands back its last point. Otherwise: its last misclassified point, or the clean image.
+    returns_last: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            least = 1 if field.type is int else 0
+            if isinstance(value, int | float) and value < least:
+                raise ValueError(f"{field.name} must be {least} or more")
+
+    @property
+    def bound(self) -> float | None:
+        return getattr(self, "eps", None)
+
+    @property
+    def effort(self) -> int | None:
+        """Steps or queries, as a table shows them."""
+        return getattr(self, "steps", None)
+
+    @abstractmethod
+    def stages(self, classes: int) -> list["Stage"]:
+        """What runs, in order, each stage on the images that the earlier ones left."""
+
+    def caveat(self, classes: int) -> str | None:
+        """What had to change for a model with this few classes."""
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stepper(Attack):
+    """A state machine over batched tensors: no host syncs, fixed shapes, independent rows."""
+
+    # Even when it crafts for transfer, it ends at its first success.
+    ends_at_success: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def last_age(self) -> int:
+        """The number of steps between the first point and the last."""
+
+    @abstractmethod
+    def init(self, state: State, clean_logits: Tensor) -> State: ...
+
+    @abstractmethod
+    def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
+        """The entries that change, given the loss and its gradient at `state["x"]`."""
+
+    def loss(self, logits: Tensor, state: State) -> Tensor:
+        """What each row tries to raise."""
+        return log_odds(logits, state["label"])
+
+    def stages(self, classes: int) -> list["Stage"]:
+        return [self]
+
+    @property
+    def stream(self) -> str:
+        """Names the random draws. It leaves out the step count, so that nested runs agree."""
+        return self.name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Borrowed(Attack):
+    """Another library's attack, which takes a whole batch from start to end."""
+
+    @abstractmethod
+    def perturb(self, model: Callable[[Tensor], Tensor], x: Tensor, label: Tensor) -> Tensor: ...
+
+    @property
+    @abstractmethod
+    def most_passes(self) -> int: ...
+
+
+Stage = Stepper | Borrowed
+
+
+def per_image(values: Tensor) -> Tensor:
+    return values[:, None, None, None]
+
+
+def project(x: Tensor, clean: Tensor, eps: float) -> Tensor:
+    """The nearest point inside both the L∞ ball and the pixel range."""
+    return torch.clamp(x, clean - eps, clean + eps).clamp(0, 1)

@@ -1,0 +1,32 @@
+"""The basic iterative method (Kurakin et al., 2017): signed steps from the clean image."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from robustvit.attacks.base import State, Stepper, project
+from robustvit.settings import PixelDistance
+
+
+@dataclass(frozen=True, kw_only=True)
+class BIM(Stepper):
+    name, title = "bim", "BIM"
+    starts_clean = nests = returns_last = True
+
+    eps: PixelDistance
+    steps: int = 10
+    step_size: PixelDistance = PixelDistance(2 / 255)
+
+    @property
+    def last_age(self) -> int:
+        return self.steps
+
+    def init(self, state: State, clean_logits: Tensor) -> State:
+        return {"x": state["clean"]}
+
+    def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
+        moved = state["x"] + self.step_size * gradient.sign()
+        return {"x": project(moved, state["clean"], self.eps)}
+
+
+ATTACK = BIM

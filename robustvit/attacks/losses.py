@@ -1,0 +1,33 @@
+"""Per-image losses. Each rises as the model gets closer to a mistake."""
+
+import torch
+from torch import Tensor
+
+
+def logit_of(logits: Tensor, label: Tensor) -> Tensor:
+    return logits.gather(1, label[:, None])[:, 0]
+
+
+def without(logits: Tensor, label: Tensor) -> Tensor:
+    return logits.scatter(1, label[:, None], -torch.inf)
+
+
+def log_odds(logits: Tensor, label: Tensor) -> Tensor:
+    """Cross-entropy without its saturation.
+
+    Cross-entropy is softplus of this, so both order points alike and their gradients point the
+    same way. Only this one keeps its gradient when the softmax rounds to 1.
+    """
+    return without(logits, label).logsumexp(1) - logit_of(logits, label)
+
+
+def margin(logits: Tensor, label: Tensor) -> Tensor:
+    return without(logits, label).amax(1) - logit_of(logits, label)
+
+
+def targeted_dlr(logits: Tensor, label: Tensor, rival: Tensor) -> Tensor:
+    lead = logit_of(logits, rival) - logit_of(logits, label)
+    if logits.shape[1] < 4:
+        return lead
+    top = logits.topk(4, dim=1).values
+    return lead / (top[:, 0] - (top[:, 2] + top[:, 3]) / 2 + 1e-12)

@@ -1,0 +1,37 @@
+"""Random numbers as a pure function of a row's key and step.
+
+A generator would tie an image's draws to its neighbours in the batch. A hash does not, and it
+gives the same numbers on every device.
+"""
+
+import hashlib
+
+import torch
+from torch import Tensor
+
+_LOW_32 = 0xFFFFFFFF
+
+
+def key_of(*parts: object) -> int:
+    hashed = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(hashed) >> 1
+
+
+def _mix(x: Tensor) -> Tensor:
+    # A 32-bit xorshift-multiply hash. Both factors are below 2**31, so int64 never overflows.
+    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _LOW_32
+    x = ((x ^ (x >> 15)) * 0x735A2D97) & _LOW_32
+    return x ^ (x >> 15)
+
+
+def uniform(key: Tensor, step: Tensor, count: int) -> Tensor:
+    """`count` draws from [0, 1) for each row."""
+    first = _mix((key & _LOW_32) ^ _mix(step + 1))[:, None]
+    second = _mix(((key >> 32) + step) & _LOW_32)[:, None]
+    bits = _mix(_mix(torch.arange(count, device=key.device) ^ first) ^ second)
+    return (bits >> 8).float() / 2**24
+
+
+def noise_like(x: Tensor, key: Tensor, step: Tensor) -> Tensor:
+    """Uniform noise in [-1, 1)."""
+    return (2 * uniform(key, step, x.shape[1:].numel()) - 1).view(x.shape)

@@ -1,0 +1,89 @@
+"""The L∞ Square attack (Andriushchenko et al., 2020): random search, with no gradients."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from robustvit.attacks.base import State, Stepper, per_image
+from robustvit.attacks.losses import log_odds, margin
+from robustvit.attacks.randomness import uniform
+from robustvit.settings import PixelDistance
+
+# The window's area halves after each of these steps of a 10,000-query run.
+HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Square(Stepper):
+    name, title = "square", "Square"
+    uses_gradient = False
+    ends_at_success = True
+
+    eps: PixelDistance
+    queries: int = 5000
+    score: Literal["margin", "cross-entropy"] = "margin"
+    first_area: float = 0.8
+    rescale_schedule: bool = True
+
+    @property
+    def last_age(self) -> int:
+        return self.queries - 1  # the stripes are the first query
+
+    @property
+    def effort(self) -> int:
+        return self.queries
+
+    def init(self, state: State, clean_logits: Tensor) -> State:
+        clean = state["clean"]
+        rows, channels, _, width = clean.shape
+        draws = uniform(state["key"], state["age"], channels * width)
+        stripes = torch.where(draws < 0.5, -self.eps, self.eps).view(rows, channels, 1, width)
+        x = (clean + stripes).clamp(0, 1)
+        return {"x": x, "best": x, "best_loss": clean.new_full((rows,), -torch.inf)}
+
+    def loss(self, logits: Tensor, state: State) -> Tensor:
+        return (margin if self.score == "margin" else log_odds)(logits, state["label"])
+
+    def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
+        better = loss > state["best_loss"]
+        best = torch.where(per_image(better), state["x"], state["best"])
+        best_loss = torch.maximum(loss, state["best_loss"])
+
+        clean = state["clean"]
+        draws = uniform(state["key"], state["age"] + 1, 4)
+        window = self._window(clean, state["age"], draws[:, 0], draws[:, 1])
+        patterns = 2 ** clean.shape[1]  # one sign a channel, as the bits of a number
+        pattern = (draws[:, 2] * patterns).long()
+        x = self._paint(best, clean, window, pattern)
+        # A proposal that changes nothing would waste a query: take one of the other patterns.
+        other = pattern ^ (1 + (draws[:, 3] * (patterns - 1)).long())
+        unchanged = (x == best).flatten(1).all(1)
+        x = self._paint(best, clean, window, torch.where(unchanged, other, pattern))
+        return {"x": x, "best": best, "best_loss": best_loss}
+
+    def side(self, age: Tensor, height: int, width: int) -> Tensor:
+        index = age * 10_000 // self.queries if self.rescale_schedule else age
+        halvings = torch.stack([index > step for step in HALVINGS]).sum(0)
+        area = self.first_area * height * width * 0.5**halvings
+        return area.sqrt().round().long().clamp(1, min(height, width))
+
+    def _window(self, clean: Tensor, age: Tensor, down: Tensor, across: Tensor) -> Tensor:
+        height, width = clean.shape[2:]
+        side = self.side(age, height, width)[:, None]
+
+        def span(length: int, draw: Tensor) -> Tensor:
+            start = (draw[:, None] * (length - side + 1)).long()
+            offset = torch.arange(length, device=clean.device) - start
+            return (offset >= 0) & (offset < side)
+
+        return span(height, down)[:, None, :, None] & span(width, across)[:, None, None, :]
+
+    def _paint(self, best: Tensor, clean: Tensor, window: Tensor, pattern: Tensor) -> Tensor:
+        bits = (pattern[:, None] >> torch.arange(clean.shape[1], device=clean.device)) & 1
+        shift = (self.eps * (2 * bits - 1))[:, :, None, None]
+        return torch.where(window, (clean + shift).clamp(0, 1), best)
+
+
+ATTACK = Square

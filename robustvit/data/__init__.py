@@ -1,0 +1,1 @@
+"""Sources of labelled images, label spaces and preprocessing."""

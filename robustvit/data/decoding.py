@@ -1,0 +1,64 @@
+"""Turn a stored image into the 8-bit picture that a viewer would show."""
+
+from io import BytesIO
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from robustvit.errors import RobustvitError, first_line
+
+MOST_PIXELS = 80_000_000
+MOST_ASPECT_RATIO = 200
+# Naming the formats keeps Pillow from handing a file to an outside program, as it does for EPS.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
+SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".gif",
+    ".ppm",
+    ".pgm",
+}
+
+
+def decode(raw: bytes | np.ndarray | Image.Image, name: str, draft: bool = False) -> Image.Image:
+    """A grey or RGB picture. With `draft` a JPEG comes out small, which is enough to check it."""
+    try:
+        if isinstance(raw, bytes):
+            picture: Image.Image = Image.open(BytesIO(raw), formats=FORMATS)
+        else:
+            picture = Image.fromarray(raw) if isinstance(raw, np.ndarray) else raw
+        width, height = picture.size
+        if width * height > MOST_PIXELS:
+            raise Image.DecompressionBombError
+        if max(width, height) > MOST_ASPECT_RATIO * min(width, height):
+            raise ValueError(f"one side is over {MOST_ASPECT_RATIO} times the other")
+        if draft:
+            picture.draft(None, (1, 1))
+        return _eight_bit(ImageOps.exif_transpose(picture))
+    except Image.DecompressionBombError as error:
+        raise RobustvitError(f"{name} is over the limit of {MOST_PIXELS:,} pixels") from error
+    except UnidentifiedImageError as error:
+        raise RobustvitError(f"{name} is not a readable image; mend or remove it") from error
+    except (OSError, ValueError, SyntaxError, TypeError) as error:
+        cause = first_line(error)
+        raise RobustvitError(
+            f"{name} is not a readable image ({cause}); mend or remove it"
+        ) from error
+
+
+def _eight_bit(picture: Image.Image) -> Image.Image:
+    if picture.mode == "F":
+        raise ValueError("floating-point pixels have no known range")
+    if picture.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits at 255
+        pixels = np.asarray(picture).clip(0, 65535) / 257
+        return Image.fromarray(pixels.round().astype(np.uint8))
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    return picture if picture.mode in ("L", "RGB") else picture.convert("RGB")

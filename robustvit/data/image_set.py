@@ -1,0 +1,89 @@
+"""A list of labelled images that are read only when asked for."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from robustvit.errors import RobustvitError
+
+# An encoded file, 8-bit pixels (H×W or H×W×C), a picture, or C×H×W floats in [0,1].
+Raw = bytes | np.ndarray | Image.Image | Tensor
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    source: str
+    names: Sequence[str]
+    # The classes as the source spells them, and each image's position in that list.
+    classes: tuple[str, ...]
+    targets: np.ndarray
+    reader: Callable[[int], Raw]
+    split: str = "all"
+    # The source itself numbers its classes in the order of `classes`.
+    numbered: bool = False
+    # What the first class is called, if labels are numbers. None: nobody has said.
+    label_base: int | None = 0
+    notes: tuple[str, ...] = ()
+    thread_safe: bool = True
+    rows: np.ndarray | None = field(default=None, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def read(self, index: int) -> Raw:
+        try:
+            return self.reader(index if self.rows is None else int(self.rows[index]))
+        except OSError as error:
+            raise RobustvitError(f"cannot read {self.names[index]}: {error}") from error
+
+    def subset(self, indices: Iterable[int]) -> "ImageSet":
+        chosen = np.array(sorted(indices), dtype=np.int64)
+        return replace(
+            self,
+            names=[self.names[index] for index in chosen],
+            targets=self.targets[chosen],
+            rows=chosen if self.rows is None else self.rows[chosen],
+        )
+
+    def spread_order(self, seed: int) -> np.ndarray:
+        """A seeded order in which every beginning has the classes in their true proportions."""
+
+        def draws(names: Iterable[str]) -> np.ndarray:
+            hashes = (hashlib.blake2b(ascii((seed, n)).encode(), digest_size=6) for n in names)
+            return np.array([int.from_bytes(hashed.digest()) / 2**48 for hashed in hashes])
+
+        by_class = np.lexsort((draws(self.names), self.targets))
+        counts = np.bincount(self.targets, minlength=len(self.classes))
+        targets = self.targets[by_class]
+        place = np.arange(len(self)) - (counts.cumsum() - counts)[targets]
+        share = (place + draws(self.classes)[targets]) / counts[targets]
+        return by_class[np.argsort(share, kind="stable")]
+
+    def sample(self, count: int | None, seed: int) -> "ImageSet":
+        if count is None or count >= len(self):
+            return self
+        return self.subset(self.spread_order(seed)[:count])
+
+    def hold_out(self, share: float, most: int) -> tuple["ImageSet", "ImageSet"]:
+        """The rest, and a held-out part. No seed moves the line, so runs can be compared."""
+        if len(self) < 2:
+            raise RobustvitError(f"{self.source} has too few images to hold some out")
+        order = self.spread_order(seed=-1)
+        count = min(max(round(share * len(self)), 1), most)
+        return self.subset(order[count:]), replace(self.subset(order[:count]), split="held-out")
+
+
+def natural_order(name: str) -> list[tuple[int, str]]:
+    """Sorts 2 before 10."""
+    return [(int(p), p) if p.isdecimal() else (-1, p) for p in re.split(r"(\d+)", name)]
+
+
+def index_classes(labels: Sequence[str]) -> tuple[tuple[str, ...], np.ndarray]:
+    classes = tuple(sorted(set(labels), key=natural_order))
+    position = {name: index for index, name in enumerate(classes)}
+    return classes, np.array([position[label] for label in labels], dtype=np.int64)

@@ -1,0 +1,171 @@
+"""Read a table of labels. The images that are really there show where its data lies."""
+
+import csv
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from io import StringIO
+from itertools import islice
+from pathlib import Path
+
+from robustvit.errors import RobustvitError, some_of, suggestion
+from robustvit.files import read_text
+
+MOST_BYTES = 256 * 1024 * 1024
+# Headers of a label column, best first, with the index base where the header settles it.
+LABEL_HEADERS = {
+    "truelabel": None,
+    "labelfrom0": 0,
+    **dict.fromkeys(("label", "labels", "class", "synset", "wnid", "classname", "category")),
+    **dict.fromkeys(("classid", "classindex", "labelid", "target", "predictionstring")),
+}
+Row = tuple[int, list[str]]
+
+
+@dataclass(frozen=True)
+class Labels:
+    labels: dict[str, str]
+    base: int | None
+    notes: tuple[str, ...]
+
+
+class ImageIndex:
+    """Finds an image by any ending of its path, with or without its suffix, in any case."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._exact = set(names)
+        self._endings: dict[str, list[str]] = defaultdict(list)
+        self._whole: dict[str, list[str]] = defaultdict(list)
+        for name in names:
+            parts = self._parts(name)
+            self._whole["/".join(parts)].append(name)
+            for start in range(len(parts)):
+                ending = "/".join(parts[start:])
+                self._endings[ending].append(name)
+                self._endings[ending.rpartition(".")[0]].append(name)
+
+    @staticmethod
+    def _parts(path: str) -> list[str]:
+        return re.split(r"[/\\]+", unicodedata.normalize("NFC", path).casefold())
+
+    def find(self, cell: str) -> list[str]:
+        if cell in self._exact:
+            return [cell]
+        parts = self._parts(cell)
+        longer = ("/".join(parts[start:]) for start in range(1, len(parts)))
+        return self._endings.get("/".join(parts)) or next(
+            (self._whole[path] for path in longer if path in self._whole), []
+        )
+
+
+def read_labels(path: Path, names: Sequence[str], column: str | None = None) -> Labels:
+    text, images = read_text(path, MOST_BYTES), ImageIndex(names)
+    delimiter, name_at = _layout(path, text, images)
+    rows = [row for row in _rows(path, text, delimiter) if any(row[1])]
+    first = next(i for i, (_, cells) in enumerate(rows) if images.find(_cell(cells, name_at)))
+    header_at, label_at = _label_column(path, rows, first, name_at, column)
+    header = [_plain(cell) for cell in rows[header_at][1]] if header_at >= 0 else []
+    title = _cell(header, label_at)
+
+    labels: dict[str, str] = {}
+    absent = []
+    for line, cells in rows[header_at + 1 :]:
+        name, label = _cell(cells, name_at), _cell(cells, label_at)
+        if delimiter == " " and not header:
+            label = " ".join(cells[label_at:]) if label_at > name_at else label
+        matches = images.find(name)
+        if not matches:
+            absent += [name] if name and label and _plain(label) != title else []
+            continue
+        place = f"{path}, line {line}"
+        if len(matches) > 1:
+            raise RobustvitError(f"{place}: {name} could be any of {some_of(matches)}")
+        if not label:
+            raise RobustvitError(f"{place}: {name} has no label")
+        if header and any(cells[len(header) :]):
+            raise RobustvitError(f"{place}: more cells than the header has; quote the label")
+        label = label.split()[0] if title == "predictionstring" else label
+        label = re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", label)  # a spreadsheet's 7.0
+        if labels.setdefault(matches[0], label) != label:
+            raise RobustvitError(f"{place}: {name} was already labelled {labels[matches[0]]}")
+
+    notes = []
+    if absent:
+        notes.append(
+            f"Left out: {len(absent)} rows of {path.name} with no image ({some_of(absent, 3)})."
+        )
+    if unlabelled := [name for name in names if name not in labels]:
+        examples = some_of(unlabelled, 3)
+        notes.append(f"Left out: {len(unlabelled)} images not in {path.name} ({examples}).")
+    is_nips_2017 = title == "truelabel" and "imageid" in header
+    return Labels(labels, 1 if is_nips_2017 else LABEL_HEADERS.get(title), tuple(notes))
+
+
+def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
+    reader = csv.reader(StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            # A leading apostrophe is how a spreadsheet marks text.
+            yield reader.line_num, [re.sub(r"^'(?=[-=+@])", "", cell.strip()) for cell in cells]
+    except csv.Error as error:
+        raise RobustvitError(f"{path}, line {reader.line_num}: {error}") from error
+
+
+def _layout(path: Path, text: str, images: ImageIndex) -> tuple[str, int]:
+    """The separator and column under which the most distinct images are named."""
+    for rows_to_read in (2000, None):
+        scores: Counter[tuple[str, int]] = Counter()
+        by_full_name: Counter[tuple[str, int]] = Counter()
+        for delimiter in filter(text.__contains__, ",;\t| "):
+            seen = {
+                (at, cell)
+                for _, cells in islice(_rows(path, text, delimiter), rows_to_read)
+                for at, cell in enumerate(cells)
+                if cell and len(cells) > 1 and images.find(cell)
+            }
+            scores.update((delimiter, at) for at, _ in seen)
+            by_full_name.update((delimiter, at) for at, cell in seen if not cell.isdecimal())
+        if by_full_name:  # a column of numbers may be row numbers that happen to match 1.png
+            return by_full_name.most_common(1)[0][0]
+        if scores:
+            (best, count), *others = scores.most_common(2)
+            if others and others[0][1] == count and others[0][0][0] == best[0]:
+                raise RobustvitError(f"{path}: two columns could name the images; add the suffix")
+            return best
+    if "\0" in text:
+        raise RobustvitError(f"{path} is not UTF-8 text; save it as UTF-8")
+    raise RobustvitError(f"{path}: no row has both a label and the name of an image in --data")
+
+
+def _label_column(
+    path: Path, rows: list[Row], first: int, name_at: int, wanted: str | None
+) -> tuple[int, int]:
+    """The header's row (-1 for none) and the labels' column."""
+    for header_at in reversed(range(first)):
+        cells = rows[header_at][1]
+        titles = [_plain(cell) if at != name_at else "" for at, cell in enumerate(cells)]
+        known = [t for t in ([_plain(wanted)] if wanted else LABEL_HEADERS) if t in titles]
+        if known and _cell(cells, name_at):
+            if titles.count(known[0]) > 1:
+                raise RobustvitError(f"{path}: two columns are called {known[0]}")
+            return header_at, titles.index(known[0])
+    above = [cell for cell in rows[first - 1][1] if cell] if first else []
+    if wanted:
+        hint = suggestion(wanted, above) if above else "it has no header"
+        raise RobustvitError(f"{path} has no column {wanted}; {hint}")
+    others = [at for at, cell in enumerate(rows[first][1]) if cell and at != name_at]
+    if len(others) != 1:
+        choices = f" ({some_of(above, 12)})" if above else " under a header"
+        raise RobustvitError(f"{path}: name the column of labels{choices} with --label-column")
+    # A first row that names no image and is no longer than the rest is a header of other words.
+    return (0 if first == 1 and not Path(_cell(rows[0][1], name_at)).suffix else -1), others[0]
+
+
+def _cell(cells: list[str], at: int) -> str:
+    return cells[at] if at < len(cells) else ""
+
+
+def _plain(title: str) -> str:
+    return re.sub(r"[\W_]", "", title.casefold())

@@ -1,0 +1,52 @@
+"""Data sets that are known by name."""
+
+from dataclasses import replace
+
+import numpy as np
+from torchvision import datasets
+
+from robustvit.data.folders import open_folder
+from robustvit.data.image_set import ImageSet
+from robustvit.errors import RobustvitError, first_line
+from robustvit.files import cache_folder
+
+NAMES = ("digits", "cifar10", "cifar100", "imagenette")
+
+
+def open_named(name: str, split: str) -> ImageSet:
+    """`split` is train or test."""
+    if name == "digits":
+        return _digits(split)
+    root = cache_folder() / "data"
+    try:
+        if name == "imagenette":
+            folder = "train" if split == "train" else "val"
+            datasets.Imagenette(root, folder, download=not (root / "imagenette2").exists())
+            root /= "imagenette2"
+            return replace(open_folder(root / folder, root, folder, None, None), source=name)
+        kind = datasets.CIFAR10 if name == "cifar10" else datasets.CIFAR100
+        cifar = kind(root, train=split == "train", download=True)
+    except (OSError, RuntimeError) as error:
+        problem = f"cannot download {name} into {root} ({first_line(error)})"
+        raise RobustvitError(f"{problem}; point --data at a local copy") from error
+    return _from_arrays(name, split, cifar.data, cifar.targets, cifar.classes)
+
+
+def _digits(split: str) -> ImageSet:
+    from sklearn.datasets import load_digits  # slow to import, and rarely needed
+
+    digits = load_digits()
+    pixels = (digits.images * 255 / 16).round().astype(np.uint8)
+    everything = _from_arrays("digits", "digits", pixels, digits.target, digits.target_names)
+    train, test = everything.hold_out(0.2, most=len(everything))
+    return replace(train if split == "train" else test, split=split)
+
+
+def _from_arrays(
+    name: str, split: str, pixels: np.ndarray, targets: list, classes: list
+) -> ImageSet:
+    names = [f"{split}/{index}" for index in range(len(pixels))]
+    labels = tuple(map(str, classes))
+    return ImageSet(
+        name, names, labels, np.array(targets), pixels.__getitem__, split, numbered=True
+    )

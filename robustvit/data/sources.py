@@ -1,0 +1,148 @@
+"""Work out what kind of data `--data` points at, and which splits it has."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from robustvit.data.folders import is_litter, open_folder, subfolders
+from robustvit.data.image_set import ImageSet
+from robustvit.data.named import NAMES, open_named
+from robustvit.data.parquet import open_parquet
+from robustvit.data.torch_dataset import open_dataset
+from robustvit.errors import RobustvitError, some_of
+
+SPLIT_OF = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+# Marks a folder that `--save-adversarial` wrote.
+EXPORT_INDEX = "adversarial.json"
+Splits = dict[str, Callable[[], ImageSet]]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A name, a path or a Dataset, with what is needed to read its labels."""
+
+    data: Any
+    labels: str | Path | None = None
+    label_column: str | None = None
+    label_base: int | None = None
+
+    def splits(self) -> Splits:
+        """Openers for train, val and test, or for `all` when the data is not divided."""
+        return {name: partial(self._open, opener) for name, opener in self._openers().items()}
+
+    def open(self, split: str | None = None) -> ImageSet:
+        """That split; by default the one on which results are reported."""
+        splits = self.splits()
+        if split is None:
+            split = next(name for name in ("test", "val", "all", "train") if name in splits)
+        split = SPLIT_OF.get(split.lower(), split)
+        if split not in splits:
+            raise RobustvitError(f"{self.data} has no split {split}, only {some_of(splits)}")
+        return splits[split]()
+
+    def record(self) -> dict[str, Any] | None:
+        """What a checkpoint stores to find this data again, from any working folder."""
+        if not isinstance(self.data, str | Path):
+            return None
+        return {
+            "data": self.data if self._is_named else str(Path(self.data).expanduser().resolve()),
+            "labels": self.labels and str(Path(self.labels).resolve()),
+            "label_column": self.label_column,
+            "label_base": self.label_base,
+        }
+
+    @property
+    def _is_named(self) -> bool:
+        return isinstance(self.data, str) and self.data in NAMES
+
+    def _open(self, opener: Callable[[], ImageSet]) -> ImageSet:
+        images = opener()
+        return images if self.label_base is None else replace(images, label_base=self.label_base)
+
+    def _openers(self) -> Splits:
+        if isinstance(self.data, ImageSet):
+            return {"all": lambda: self.data}
+        if not isinstance(self.data, str | Path):
+            return {"all": partial(open_dataset, self.data)}
+        if self._is_named:
+            self._refuse_label_file()
+            return {
+                split: partial(open_named, str(self.data), split) for split in ("train", "test")
+            }
+        root = Path(self.data).expanduser()
+        if not root.exists():
+            raise RobustvitError(
+                f"--data {root}: no such file or folder, nor one of {some_of(NAMES)}"
+            )
+        if root.is_file() and root.suffix.lower() != ".parquet":
+            raise RobustvitError(f"--data {root} is neither a folder nor a Parquet file")
+        if parquet_files := _parquet_files(root):
+            self._refuse_label_file()
+            return {
+                split: partial(open_parquet, files, root, split, self.label_column)
+                for split, files in parquet_files.items()
+            }
+        if (root / EXPORT_INDEX).exists():
+            root = _only_export(root)
+        labels = Path(self.labels) if self.labels else None
+        return {
+            split: partial(open_folder, folder, root, split, labels, self.label_column)
+            for split, folder in _split_folders(root, labels).items()
+        }
+
+    def _refuse_label_file(self) -> None:
+        if self.labels:
+            raise RobustvitError(f"{self.data} carries its own labels; leave out --labels")
+
+
+def _split_folders(root: Path, labels: Path | None) -> dict[str, Path]:
+    folders = subfolders(root)
+    splits = {SPLIT_OF[f.name.lower()]: f for f in folders if f.name.lower() in SPLIT_OF}
+    # `train` beside `car` and `ship` is a class.
+    if not splits or (list(splits) == ["train"] and len(folders) > 1):
+        return {"all": root}
+    # ImageNet's and Kaggle's test folders have no labels, so their `val` is what gets scored.
+    if "val" in splits and "test" in splits and not subfolders(splits["test"]):
+        has_own_table = any(splits["test"].glob("*.[ct]sv"))
+        if labels or not has_own_table:
+            del splits["test"]
+    return splits
+
+
+def _parquet_files(root: Path) -> dict[str, list[Path]]:
+    if root.is_file():
+        return {"all": [root]}
+    folders = subfolders(root)
+    by_split: dict[str, list[Path]] = {}
+    # A hub snapshot keeps them one level down. Many folders are classes, not worth searching.
+    for folder in [root, *folders] if len(folders) <= 8 else [root]:
+        for path in sorted(
+            folder.glob(
+                "*.parquet",
+            )
+        ):
+            words = re.split(r"[^a-z]+", path.relative_to(root).as_posix().lower())
+            split = next((SPLIT_OF[word] for word in reversed(words) if word in SPLIT_OF), "all")
+            if not is_litter(path.name):
+                by_split.setdefault(split, []).append(path)
+    for split, files in by_split.items():
+        if len({path.parent for path in files}) > 1:
+            raise RobustvitError(f"{root} has {split} files in several folders; point at one")
+    return by_split
+
+
+def _only_export(root: Path) -> Path:
+    sets = subfolders(root)
+    if len(sets) != 1:
+        names = some_of((folder.name for folder in sets), 12)
+        raise RobustvitError(
+            f"{root} holds one folder for each attack; point --data at one of {names}"
+        )
+    return sets[0]

@@ -1,0 +1,74 @@
+"""The device that this process computes on, and its place among torchrun's ranks."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from robustvit.errors import RobustvitError
+
+
+def rank_and_world() -> tuple[int, int]:
+    # Some clusters export RANK to every job. Only torchrun's own variables mean "one of many".
+    if "TORCHELASTIC_RUN_ID" not in os.environ and "LOCAL_RANK" not in os.environ:
+        return 0, 1
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    if name in (None, "auto"):
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name or "cpu")
+    except RuntimeError as error:
+        raise RobustvitError(f"--device {name} is unknown; use cpu, cuda or cuda:N") from error
+    if device.type == "cpu":
+        return device
+    if device.type != "cuda":
+        raise RobustvitError(f"--device {name} is not supported; use cpu, cuda or cuda:N")
+    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+    if index >= torch.cuda.device_count():
+        found = torch.cuda.device_count()
+        raise RobustvitError(f"cuda:{index} is not available: torch sees {found} CUDA devices")
+    return torch.device("cuda", index)
+
+
+@contextmanager
+def private_randomness(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed torch's generators for a block, and give the caller's back afterwards."""
+    gpus = [device.index] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
+        torch.default_generator.manual_seed(seed)
+        for index in gpus:
+            torch.cuda.default_generators[index].manual_seed(seed)
+        yield
+
+
+@contextmanager
+def true_fp32(device: torch.device) -> Iterator[None]:
+    """Turn off TF32 and any autocast of the caller's."""
+    backends = torch.backends
+    switches = [backends.cuda.matmul, backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    switches += [backends.cudnn.conv, backends.cudnn.rnn]  # type: ignore[attr-defined]
+    before = [switch.fp32_precision for switch in switches]
+    # torch has two sets of switches and raises when they disagree. These setters move both.
+    torch.set_float32_matmul_precision("highest")
+    backends.cudnn.allow_tf32 = False
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        if before[0] == "tf32":
+            torch.set_float32_matmul_precision("medium" if before[1] == "bf16" else "high")
+        backends.cudnn.allow_tf32 = before[2] == "tf32"
+        for switch, value in zip(switches, before, strict=True):
+            switch.fp32_precision = value
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU allocator, cuBLAS and cuDNN raise plain RuntimeErrors.
+    signs = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )

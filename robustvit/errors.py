@@ -1,0 +1,25 @@
+"""The error that users see, and the phrases that its messages share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class RobustvitError(ValueError):
+    """A fault that the user can mend. The message is one line and names the cause."""
+
+
+def some_of(items: Iterable[object], most: int = 5) -> str:
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def suggestion(name: object, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    nearest = get_close_matches(str(name).lower(), choices, n=1)
+    return f"did you mean {nearest[0]}?" if nearest else f"choose from {some_of(choices, 12)}"
+
+
+def first_line(error: BaseException, width: int = 200) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0][:width] if lines else type(error).__name__

@@ -1,0 +1,64 @@
+"""Where files live, and how they are written so that a crash never leaves half of one."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from robustvit.errors import RobustvitError
+
+
+def bundled(name: str) -> Path:
+    """A shipped YAML file or folder: inside the wheel, or at the top of a checkout."""
+    package = Path(__file__).parent
+    return (package / "bundled" if (package / "bundled").is_dir() else package.parent) / name
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("ROBUSTVIT_CACHE") or Path.home() / ".cache" / "robustvit")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write beside `path`, and take its place only once every byte is on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise RobustvitError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as stream:
+        stream.write(text.encode(errors="backslashreplace"))
+
+
+def read_text(path: Path, most_bytes: int) -> str:
+    if not path.is_file():
+        raise RobustvitError(f"{path}: no such file")
+    if path.stat().st_size > most_bytes:
+        raise RobustvitError(f"{path} is larger than the limit of {most_bytes // 1024:,} KiB")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise RobustvitError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def as_spreadsheet_text(text: str) -> str:
+    """Keep a spreadsheet from running a name as a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

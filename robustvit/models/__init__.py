@@ -1,0 +1,1 @@
+"""Loading models, the checkpoint format, and the jigsaw branch."""

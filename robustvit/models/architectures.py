@@ -1,0 +1,86 @@
+"""Build networks by name: any of timm's, and two small ones for small images."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import timm
+from timm.models.resnet import BasicBlock
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
+
+from robustvit.data.preprocessing import Preprocessing
+from robustvit.errors import RobustvitError, first_line, suggestion
+from robustvit.settings import check_keys
+
+# A checkpoint chooses these and nothing else: timm has other options that open files.
+OPTIONS = (
+    *("num_classes", "in_chans", "img_size", "patch_size", "embed_dim", "depth", "num_heads"),
+    *("mlp_ratio", "drop_path_rate", "depths", "window_size", "width"),
+)
+
+
+class SmallResNet(nn.Module):
+    """Three residual stages without ImageNet's stem, which would shrink 8 pixels to 2."""
+
+    def __init__(self, num_classes: int, in_chans: int = 3, width: int = 16) -> None:
+        super().__init__()
+
+        def halving(wide: int) -> nn.Module:
+            skip = nn.Sequential(
+                nn.Conv2d(wide, 2 * wide, 1, 2, bias=False), nn.BatchNorm2d(2 * wide)
+            )
+            return BasicBlock(wide, 2 * wide, stride=2, downsample=skip)
+
+        stem = nn.Conv2d(in_chans, width, 3, padding=1, bias=False)
+        self.stem = nn.Sequential(stem, nn.BatchNorm2d(width), nn.ReLU())
+        self.stages = nn.Sequential(BasicBlock(width, width), halving(width), halving(2 * width))
+        self.head = nn.Linear(4 * width, num_classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.stages(self.stem(x)).mean((2, 3)))
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def build(self, pretrained: bool = False) -> Any:
+        check_keys(self.options, OPTIONS, f"architecture {self.name}")
+        own = {"small-vit": VisionTransformer, "small-resnet": SmallResNet}
+        if self.name not in own:
+            _check_timm_name(self.name)
+        elif pretrained:
+            raise RobustvitError(f"{self.name} has no pretrained weights")
+        try:
+            if self.name in own:
+                return own[self.name](**self.options)
+            return timm.create_model(self.name, pretrained=pretrained, **self.options)
+        except Exception as error:  # the hub client raises many kinds
+            doing = "download" if pretrained and not isinstance(error, TypeError) else "build"
+            raise RobustvitError(f"cannot {doing} {self.name}: {first_line(error)}") from error
+
+
+def _check_timm_name(name: str) -> None:
+    if not timm.is_model(name):
+        raise RobustvitError(f"timm has no model {name}; {suggestion(name, timm.list_models())}")
+
+
+def timm_preprocessing(name: str) -> Preprocessing:
+    _check_timm_name(name)
+    try:
+        config = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        raise RobustvitError(f"timm has no weights {name}: {first_line(error)}") from error
+    if config is None:
+        return Preprocessing()
+    channels, *size = config.input_size
+    return Preprocessing(
+        tuple(size),
+        channels,
+        config.crop_pct,
+        config.crop_mode,
+        config.interpolation,
+        tuple(config.mean),
+        tuple(config.std),
+    )

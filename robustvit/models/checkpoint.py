@@ -1,0 +1,77 @@
+"""robustvit's own checkpoint format, which docs/formats.md describes."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from robustvit.data.preprocessing import Preprocessing
+from robustvit.errors import RobustvitError
+from robustvit.files import replacing
+from robustvit.models.architectures import Architecture
+from robustvit.models.classifier import Classifier
+from robustvit.models.weights import Weights, load_weights
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Checkpoint:
+    model: Weights
+    architecture: Architecture
+    classes: tuple[str, ...]
+    preprocessing: Preprocessing
+    data: dict[str, Any] | None = None
+    recipe: dict[str, Any] = field(default_factory=dict)
+    jigsaw: Weights | None = None
+    training: dict[str, Any] = field(default_factory=dict)
+
+    def save(self, path: Path) -> None:
+        plain = {
+            "architecture": asdict(self.architecture),
+            "preprocessing": asdict(self.preprocessing),
+        }
+        save_tensors(
+            {"format": "robustvit", "format_version": FORMAT_VERSION} | vars(self) | plain, path
+        )
+
+    @staticmethod
+    def describes(content: Mapping[str, Any]) -> bool:
+        return isinstance(content.get("format"), str) and content["format"] == "robustvit"
+
+    @classmethod
+    def parse(cls, content: Mapping[str, Any], path: Path) -> "Checkpoint":
+        if content.get("format_version") != FORMAT_VERSION:
+            version = content.get("format_version")
+            raise RobustvitError(f"{path} has format version {version}; upgrade robustvit")
+        try:
+            values = {key: content[key] for key in cls.__dataclass_fields__}
+            values["architecture"] = Architecture(**values["architecture"])
+            values["preprocessing"] = Preprocessing(**values["preprocessing"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise RobustvitError(f"{path} has a missing or invalid entry: {error}") from error
+        return cls(**values)
+
+    def classifier(self, path: Path) -> Classifier:
+        network = self.architecture.build()
+        load_weights(network, self.model, path)
+        kind = "with" if self.jigsaw else "without"
+        return Classifier(
+            network,
+            self.preprocessing,
+            tuple(self.classes),
+            name=path.name,
+            description=f"{self.architecture.name} trained {kind} the jigsaw branch",
+            training_data=self.data,
+        )
+
+
+def save_tensors(content: Mapping[str, Any], path: Path) -> None:
+    # Through memory, because torch's own writer reports a full disk as an internal error.
+    buffer = BytesIO()
+    torch.save(dict(content), buffer)
+    with replacing(path) as stream:
+        stream.write(buffer.getbuffer())

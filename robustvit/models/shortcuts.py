@@ -1,0 +1,80 @@
+"""Cheaper ways to compute the same logits, for architectures that we know."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.layers import Attention
+from timm.models.resnet import ResNet
+from timm.models.swin_transformer import SwinTransformer
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import Tensor, nn
+from torch.fx.experimental.optimization import fuse
+
+Function = Callable[[Tensor], Tensor]
+
+
+def body_and_head(network: Any) -> tuple[Function, Function] | None:
+    """The network in two parts, so that the head can stay in fp32. None if it is unknown."""
+    if any(
+        m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in network.modules()
+    ):
+        return None
+    if type(network) is VisionTransformer and _reads_class_token_only(network):
+        return partial(class_token_features, network), network.forward_head
+    if type(network) in (VisionTransformer, SwinTransformer):
+        return network.forward_features, network.forward_head
+    if type(network) is ResNet:
+        return _folded_resnet(network), network.forward_head
+    return None
+
+
+def _reads_class_token_only(vit: Any) -> bool:
+    last = vit.blocks[-1]
+    return (
+        vit.global_pool == "token"
+        and vit.attn_pool is None
+        and type(last) is Block
+        and type(last.attn) is Attention
+        and type(last.attn.qkv) is nn.Linear
+        and getattr(last.attn, "gate", None) is None
+    )
+
+
+def class_token_features(vit: Any, x: Tensor) -> Tensor:
+    tokens = vit.norm_pre(vit.patch_drop(vit._pos_embed(vit.patch_embed(x))))
+    *earlier, last = vit.blocks
+    for block in earlier:
+        tokens = block(tokens)
+    return vit.norm(_class_token_through(last, tokens))
+
+
+def _class_token_through(block: Any, tokens: Tensor) -> Tensor:
+    """The head reads one token, so the last block needs only that token's query and MLP."""
+    attention, normed = block.attn, block.norm1(tokens)
+    width = attention.num_heads * attention.head_dim
+    weight, bias = attention.qkv.weight, attention.qkv.bias
+    query = F.linear(normed[:, :1], weight[:width], None if bias is None else bias[:width])
+    keys_values = F.linear(normed, weight[width:], None if bias is None else bias[width:])
+    query, key, value = (
+        part.unflatten(2, (attention.num_heads, -1)).transpose(1, 2)
+        for part in (query, *keys_values.chunk(2, dim=2))
+    )
+    mixed = F.scaled_dot_product_attention(attention.q_norm(query), attention.k_norm(key), value)
+    mixed = attention.proj(attention.norm(mixed.transpose(1, 2).flatten(2)))
+    token = tokens[:, :1] + block.ls1(mixed)
+    return token + block.ls2(block.mlp(block.norm2(token)))
+
+
+def _folded_resnet(resnet: Any) -> Function:
+    """A copy with each BatchNorm folded into its convolution, laid out channels last."""
+    stages = ("conv1", "bn1", "act1", "maxpool", "layer1", "layer2", "layer3", "layer4")
+    body = nn.Sequential(*(getattr(resnet, name) for name in stages))
+    try:
+        body = fuse(body)  # type: ignore[assignment]
+    except (torch.fx.proxy.TraceError, TypeError):  # some variants' layers cannot be traced
+        return resnet.forward_features
+    body.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return lambda x: body(x.contiguous(memory_format=torch.channels_last))

@@ -1,0 +1,137 @@
+"""Read YAML that users type into dataclasses, naming the place of every mistake."""
+
+import dataclasses
+import reprlib
+import types
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Literal, NewType, TypeVar, Union, get_args, get_origin, get_type_hints
+
+import yaml
+
+from robustvit.errors import RobustvitError, first_line, suggestion
+from robustvit.files import bundled, read_text
+
+MOST_BYTES = 256 * 1024
+MOST_DEPTH = 16
+
+# A distance on the [0,1] pixel scale. Typed as 8/255 or 0.031, never as 8.
+PixelDistance = NewType("PixelDistance", float)
+T = TypeVar("T")
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses repeated keys, of which YAML would keep the last in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode) or key.value in seen:
+                problem = "a key is repeated, or is not a plain name"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        super().flatten_mapping(node)
+        if len(node.value) > 1000:  # merges of merges grow exponentially
+            raise yaml.MarkedYAMLError(problem="over 1,000 keys", problem_mark=node.start_mark)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    text = read_text(path, MOST_BYTES)
+    try:
+        depth = 0
+        for event in yaml.parse(text, _Loader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MOST_DEPTH:
+                raise RobustvitError(f"nested deeper than the limit of {MOST_DEPTH}")
+        content = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise RobustvitError(f"{path}{line}: {error.problem}") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise RobustvitError(f"{path}: {first_line(error)}") from error
+    return convert(content, dict, str(path))
+
+
+def shipped_names(folder: str) -> list[str]:
+    return sorted(path.stem for path in bundled(folder).glob("*.yaml"))
+
+
+def find_yaml(name: str | Path, folder: str, kind: str) -> Path:
+    """The shipped file of that name, or the user's own file at that path."""
+    if str(name) in shipped_names(folder):
+        return bundled(folder) / f"{name}.yaml"
+    if Path(name).is_file():
+        return Path(name)
+    hint = suggestion(name, shipped_names(folder))
+    raise RobustvitError(f"{name} is neither a {kind} nor a file; {hint}")
+
+
+def check_keys(values: Mapping[str, Any], known: Iterable[str], place: str) -> None:
+    known = list(known)
+    for key in values:
+        if key not in known:
+            raise RobustvitError(f"{place}: unknown key {key}; {suggestion(key, known)}")
+
+
+def build(kind: type[T], values: Mapping[str, Any], place: str) -> T:
+    """A dataclass from typed-in values. Its `__post_init__` may raise ValueError."""
+    fields = {field.name: field for field in dataclasses.fields(kind) if field.init}  # type: ignore[arg-type]
+    check_keys(values, fields, place)
+    for name, field in fields.items():
+        if name not in values and field.default is field.default_factory is dataclasses.MISSING:
+            raise RobustvitError(f"{place}: {name} is missing")
+    hints = get_type_hints(kind)
+    typed = {key: convert(value, hints[key], f"{place}: {key}") for key, value in values.items()}
+    try:
+        return kind(**typed)
+    except ValueError as error:
+        raise RobustvitError(f"{place}: {error}") from error
+
+
+def convert(value: Any, hint: Any, place: str) -> Any:
+    origin, options = get_origin(hint), get_args(hint)
+    if origin in (Union, types.UnionType):
+        return None if value is None else convert(value, options[0], place)
+    if origin is Literal:
+        if not isinstance(value, str) or value.lower() not in options:
+            raise RobustvitError(f"{place}: {reprlib.repr(value)} is not one of {options}")
+        return value.lower()
+    if origin is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(convert(item, options[0], place) for item in items)
+    if hint is PixelDistance:
+        return _pixel_distance(value, place)
+    if hint in (int, float):
+        number = _number(value, place)
+        if hint is int and not number.is_integer():
+            raise RobustvitError(f"{place}: {value} is not a whole number")
+        return hint(number)
+    if not isinstance(value, origin or hint):
+        wanted = {dict: "keys and values", str: "text", bool: "true or false"}[origin or hint]
+        raise RobustvitError(f"{place}: expected {wanted}, found {reprlib.repr(value)}")
+    return value
+
+
+def _number(value: Any, place: str) -> float:
+    try:
+        if isinstance(value, bool) or not isinstance(value, int | float | str):
+            raise ValueError
+        top, _, bottom = str(value).partition("/")
+        return float(Fraction(float(top)) / Fraction(float(bottom or 1)))
+    except (ValueError, ArithmeticError):
+        problem = f"{reprlib.repr(value)} is not a number such as 10, 0.5, 1e-3 or 8/255"
+        raise RobustvitError(f"{place}: {problem}") from None
+
+
+def _pixel_distance(value: Any, place: str) -> float:
+    number = _number(value, place)
+    if number >= 1 and "/" not in str(value):
+        raise RobustvitError(f"{place}: pixels run from 0 to 1, so write {value} as {value}/255")
+    if not 0 <= number <= 1:
+        raise RobustvitError(f"{place}: {value} is outside 0 to 255/255")
+    return number
