@@ -1,0 +1,1 @@
+"""Plan a suite, schedule it, and verify each verdict."""

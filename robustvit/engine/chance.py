@@ -1,0 +1,38 @@
+"""Stop before any attack if a model does no better than guessing."""
+
+import numpy as np
+import torch
+from scipy.special import bdtrc
+
+from robustvit.data.image_set import ImageSet
+from robustvit.data.stream import load_pixels
+from robustvit.engine.rows import is_correct
+from robustvit.engine.runner import Runner
+from robustvit.errors import RobustvitError
+from robustvit.results.statistics import interval
+
+MOST_IMAGES = 256
+
+
+def refuse_chance_accuracy(runner: Runner, images: ImageSet, labels: np.ndarray) -> None:
+    """Looks at ever more images, and stops looking as soon as the model is clearly better."""
+    order = images.spread_order(seed=0)[:MOST_IMAGES]
+    chance = 1 / len(runner.classes)
+    seen = correct = 0
+    while seen < len(order):
+        part = order[seen : seen + min(max(seen, 2), runner.batch_size)]
+        pixels = load_pixels(images, part, runner.model.preprocessing).to(runner.device)
+        label = torch.from_numpy(labels[part]).to(runner.device)
+        correct += int(is_correct(runner.verdicts(pixels), label).sum())
+        seen += len(part)
+        # With many classes, a few hits are rare by luck and still no sign of a working model.
+        if correct >= 0.1 * seen and bdtrc(correct - 1, seen, chance) < 1e-3:
+            return
+    if interval(correct, seen)[1] / 100 < chance + 0.2 * (1 - chance) and (
+        correct < 0.02 * seen or bdtrc(correct - 1, seen, chance) > 1e-3
+    ):
+        raise RobustvitError(
+            f"{runner.model.name} gets {correct} of {seen} clean images right, about chance. "
+            "Likely causes: labels that count from 1, another class order, the wrong "
+            "normalisation, or untrained weights. --allow-chance goes on anyway"
+        )

@@ -1,0 +1,114 @@
+"""Save adversarial images as PNG files that stay inside their bound."""
+
+import csv
+import json
+import re
+from collections.abc import Sequence
+from io import StringIO
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from robustvit.data.image_set import ImageSet
+from robustvit.data.label_spaces import is_placeholder, model_labels
+from robustvit.data.sources import EXPORT_INDEX, Source
+from robustvit.data.stream import chunks
+from robustvit.engine.jobs import Work
+from robustvit.engine.rows import Found, is_correct
+from robustvit.engine.runner import Runner
+from robustvit.errors import RobustvitError
+from robustvit.files import as_spreadsheet_text, replacing, write_text
+
+
+def to_bytes(image: Tensor, clean: Tensor, bound: float | None, outward: bool = False) -> Tensor:
+    """Whole pixel values, rounded to the nearest or away from the clean image, within `bound`."""
+    scaled, origin = image * 255, clean * 255
+    whole = scaled.round()
+    if outward:
+        away = torch.where(scaled > origin, scaled.ceil(), scaled.floor())
+        whole = torch.where((scaled - whole).abs() > 1e-3, away, whole)
+    if bound is not None:
+        reach = bound * 255 + 1e-4
+        low, high = (origin - reach).ceil(), (origin + reach).floor()
+        if (low > high).any():
+            raise RobustvitError("no 8-bit image lies within so small a budget of these pixels")
+        whole = whole.clamp(low, high)
+    return whole.clamp(0, 255)
+
+
+class Export:
+    """One folder for each set of crafted images. A set is named by its model and its cell."""
+
+    def __init__(self, root: Path, images: ImageSet) -> None:
+        self.root, self.images = root, images
+
+    def folder(self, name: str) -> Path:
+        return self.root / re.sub(r"[^\w.+-]+", "_", name).lstrip(".")
+
+    def claim(self, sets: dict[str, str]) -> None:
+        """`sets` maps each name to a hash of all that decides its pixels."""
+        index = self.root / EXPORT_INDEX
+        if not index.exists() and any(not p.name.startswith(".") for p in self.root.iterdir()):
+            raise RobustvitError(f"--save-adversarial {self.root} is not empty")
+        known = json.loads(index.read_text()) if index.exists() else {}
+        for name, identity in sets.items():
+            if known.setdefault(self.folder(name).name, identity) != identity:
+                raise RobustvitError(f"{self.folder(name)} holds another run's images")
+        write_text(index, json.dumps(known, indent=2))
+
+    def file_name(self, index: int) -> str:
+        stem = re.sub(r"[^A-Za-z0-9_-]+", "_", Path(self.images.names[index]).stem)
+        return f"{index:06d}-{stem[:80]}.png"
+
+    def missing(self, name: str) -> np.ndarray:
+        folder = self.folder(name)
+        present = {path.name for path in folder.iterdir()} if folder.exists() else set()
+        return np.array([self.file_name(i) not in present for i in range(len(self.images))])
+
+    def save(self, names: Sequence[str], work: Work, found: Found) -> None:
+        rows, bound = work.source.rows, work.job.attack.bound
+        clean, label = rows.clean[found.row], rows.label[found.row]
+        whole = to_bytes(found.image, clean, bound)
+        # A success just across the boundary, as CW's are, is often rounded back.
+        doubtful = found.fooled & (whole - found.image * 255).abs().flatten(1).amax(1).gt(1e-3)
+        if work.job.surrogate is None and doubtful.any():
+            lost = doubtful.clone()
+            lost[doubtful] = is_correct(
+                work.source.runner.verdicts(whole[doubtful] / 255), label[doubtful]
+            )
+            whole[lost] = to_bytes(found.image[lost], clean[lost], bound, outward=True)
+        pictures = whole.byte().permute(0, 2, 3, 1).squeeze(3).cpu().numpy()
+        for index, pixels in zip(work.source.index[found.row.cpu().numpy()], pictures, strict=True):
+            for name in names:
+                with replacing(self.folder(name) / self.file_name(index)) as stream:
+                    Image.fromarray(pixels).save(stream, "PNG", compress_level=1)
+
+    def finish(self, name: str, targets: Sequence[Runner]) -> dict[str, float]:
+        """Label a complete set, then score it from its files as a later run would."""
+        classes = targets[0].classes
+        labels = model_labels(self.images, classes, targets[0].model.name)
+        numbered = is_placeholder(classes)
+        table = StringIO()
+        writer = csv.writer(table)
+        writer.writerow(["image", "label_from_0" if numbered else "label"])
+        for index, label in enumerate(labels):
+            text = label if numbered else as_spreadsheet_text(classes[label])
+            writer.writerow([self.file_name(index), text])
+        write_text(self.folder(name) / "labels.csv", table.getvalue())
+
+        saved, scores = Source(self.folder(name)).open(), {}
+        for runner in targets:
+            wanted = torch.from_numpy(model_labels(saved, runner.classes, runner.model.name))
+            parts = chunks(
+                saved, np.arange(len(saved)), runner.model.preprocessing, runner.batch_size
+            )
+            correct = sum(
+                int(is_correct(runner.verdicts(pixels.to(runner.device)).cpu(), wanted[part]).sum())
+                for part, pixels in parts
+            )
+            scores[runner.model.name] = 100 * correct / len(saved)
+        write_text(self.folder(name) / "top1.json", json.dumps(scores, indent=2))
+        return scores

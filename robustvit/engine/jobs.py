@@ -1,0 +1,97 @@
+"""Carry out one job on one chunk, and turn what it finds into outcomes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robustvit.engine.plan import Job, last_age
+from robustvit.engine.rows import BAD_OUTPUT, FAULTS, Found, Rows, is_correct, is_usable, regrouped
+from robustvit.engine.runner import Runner
+from robustvit.engine.search import search
+from robustvit.engine.suite import CLEAN
+from robustvit.results.outcomes import Outcomes
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A chunk as one model sees it. `index` is each row's place in the data."""
+
+    runner: Runner
+    rows: Rows
+    index: np.ndarray
+
+    def outcomes(
+        self, cell: str, row: Tensor, robust: Tensor, fault: Tensor, **more: Tensor
+    ) -> Outcomes:
+        clean_correct = is_correct(self.rows.logits[row], self.rows.label[row])
+        columns = {
+            "label": self.rows.label[row],
+            "clean_correct": clean_correct,
+            "robust": robust & clean_correct & (fault == 0),
+            **more,
+        }
+        arrays = {name: values.cpu().numpy() for name, values in columns.items()}
+        arrays["error"] = np.array([text or None for text in FAULTS])[fault.cpu().numpy()]
+        return Outcomes(self.runner.model.name, cell, self.index[row.cpu().numpy()], arrays)
+
+    def clean_outcomes(self) -> Outcomes:
+        rows = self.rows
+        fault = ~is_usable(rows.logits) * BAD_OUTPUT
+        return self.outcomes(CLEAN, rows.chosen, rows.correct, fault)
+
+
+@dataclass(frozen=True)
+class Work:
+    """`source` is attacked, and `targets` are scored. In a direct job they are the same model."""
+
+    job: Job
+    source: Seen
+    targets: list[Seen]
+
+    def run(self, chosen: Tensor, precision: str) -> Iterator[tuple[Found, list[Outcomes]]]:
+        runner, rows = self.source.runner, self.source.rows.only(chosen)
+        transfer = self.job.surrogate is not None
+        stream = search(self.job.attack, runner, rows, precision, transfer)
+        for found in regrouped(stream, runner.batch_size):
+            outcomes = list(self._transferred(found) if transfer else self._direct(found))
+            for batch in outcomes:
+                batch.columns["precision"] = np.full(len(found), precision)
+            yield found, outcomes
+
+    def _distance(self, found: Found) -> Tensor:
+        change = (found.image - self.source.rows.clean[found.row]).flatten(1)
+        return change.norm(2 if self.job.attack.norm == "l2" else torch.inf, dim=1)
+
+    def _direct(self, found: Found) -> Iterator[Outcomes]:
+        distance = self._distance(found)
+        for cell in self.job.cells:
+            fooled = found.fooled & (found.age <= last_age(cell))
+            unused_passes = (found.age - last_age(cell)).clamp(min=0).long()
+            yield self.source.outcomes(
+                cell.id,
+                found.row,
+                ~fooled,
+                found.fault,
+                distance=torch.where(fooled, distance, torch.nan),
+                passes=found.passes - unused_passes,
+            )
+
+    def _transferred(self, found: Found) -> Iterator[Outcomes]:
+        distance = self._distance(found)
+        for target in self.targets:
+            logits = target.runner.verdicts(found.image)
+            fault = torch.where(is_usable(logits), found.fault, BAD_OUTPUT)
+            top1 = is_correct(logits, target.rows.label[found.row]) & (fault == 0)
+            for cell in self.job.cells:
+                yield target.outcomes(
+                    cell.id,
+                    found.row,
+                    top1,
+                    fault,
+                    top1=top1,
+                    distance=distance,
+                    passes=found.passes,
+                )

@@ -1,0 +1,61 @@
+"""Turn cells into jobs, sharing the work that is provably the same."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from robustvit.attacks.base import Attack, Borrowed, Stage, Stepper
+from robustvit.engine.suite import Cell
+
+# On an undefended model, how many gradient steps an image lasts, and what share of its queries.
+# Only time estimates use these.
+TYPICAL_STEPS, TYPICAL_SHARE_OF_QUERIES = 4, 0.45
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run of one attack. The cells with fewer steps read their verdicts off its beginning."""
+
+    attack: Attack
+    cells: tuple[Cell, ...]
+    surrogate: str | None
+
+    @property
+    def title(self) -> str:
+        return ", ".join(cell.id for cell in self.cells)
+
+    @property
+    def starts_clean(self) -> bool:
+        return self.attack.starts_clean and self.attack.bound != 0
+
+    def passes(self, classes: int, typical: bool) -> tuple[float, float]:
+        """Forward and gradient passes for one image: if never fooled, or typically."""
+        stages = self.attack.stages(classes)
+        counts = [self._passes(stage, typical) for stage in (stages[:1] if typical else stages)]
+        return sum(count[0] for count in counts), sum(count[1] for count in counts)
+
+    def _passes(self, stage: Stage, typical: bool) -> tuple[float, float]:
+        if isinstance(stage, Borrowed):
+            return stage.most_passes, stage.most_passes
+        if not stage.uses_gradient:
+            return (stage.last_age + 1) * (TYPICAL_SHARE_OF_QUERIES if typical else 1), 0
+        steps = stage.last_age - stage.starts_clean
+        return 1, min(steps, TYPICAL_STEPS) if typical and self.surrogate is None else steps
+
+
+def plan(cells: Sequence[Cell], nest: bool = True) -> list[Job]:
+    groups: dict[object, list[Cell]] = {}
+    for cell in cells:
+        # Transfer needs each cell's own final image, so its cells never nest.
+        nests = nest and cell.attack.nests and cell.surrogate is None
+        same_run = replace(cell.attack, steps=1) if nests else cell.attack  # type: ignore[call-arg]
+        groups.setdefault((cell.surrogate, same_run), []).append(cell)
+    jobs = []
+    for group in groups.values():
+        longest = max(group, key=lambda cell: cell.attack.effort or 0)
+        jobs.append(Job(longest.attack, tuple(group), longest.surrogate))
+    return jobs
+
+
+def last_age(cell: Cell) -> float:
+    """The oldest point that counts for this cell."""
+    return cell.attack.last_age if isinstance(cell.attack, Stepper) else float("inf")

@@ -1,0 +1,103 @@
+"""What goes into an attack, and what comes out."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from robustvit.attacks.losses import log_odds
+from robustvit.engine.runner import Runner
+
+# Why an image has no trustworthy verdict. Such an image never counts as robust.
+FAULTS = ("", "zero gradient", "gradient not finite", "output not finite", "point out of bounds")
+ZERO_GRADIENT, BAD_GRADIENT, BAD_OUTPUT, OUT_OF_BOUNDS = 1, 2, 3, 4
+# Rounding in `clean + eps` can pass the bound by half a unit of fp32's last place.
+BOUND_TOLERANCE = 2e-7
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A chunk of images after the clean pass of one model. `chosen` are the ones to attack."""
+
+    clean: Tensor
+    label: Tensor
+    key: Tensor
+    logits: Tensor
+    gradient: Tensor | None
+    chosen: Tensor
+
+    def only(self, chosen: Tensor) -> "Rows":
+        return replace(self, chosen=chosen)
+
+    @property
+    def correct(self) -> Tensor:
+        return is_correct(self.logits, self.label)
+
+
+def is_correct(logits: Tensor, label: Tensor) -> Tensor:
+    return (logits.argmax(1) == label) & is_usable(logits)
+
+
+def is_usable(logits: Tensor) -> Tensor:
+    # A logit of -inf is how a model rules a class out.
+    return logits.amax(1).isfinite()
+
+
+def is_allowed(x: Tensor, clean: Tensor, bound: float | None) -> Tensor:
+    low, high = x.flatten(1).aminmax(dim=1)
+    in_range = (low >= 0) & (high <= 1)
+    if bound is None:
+        return in_range
+    return in_range & ((x - clean).abs().flatten(1).amax(1) <= bound + BOUND_TOLERANCE)
+
+
+def clean_pass(runner: Runner, clean: Tensor, label: Tensor, key: Tensor, gradient: bool) -> Rows:
+    """One fp32 pass serves the clean cell and the first step of FGSM, BIM and MI."""
+    everything = torch.arange(len(clean), device=clean.device)
+    if not gradient:
+        return Rows(clean, label, key, runner.verdicts(clean), None, everything)
+    logits, gradients = [], torch.empty_like(clean)
+    for part in everything.split(runner.batch_size):
+        x = clean[part].requires_grad_()
+        with torch.enable_grad():
+            output = runner(x, eager=True)
+            gradients[part] = runner.gradient(log_odds(output, label[part]), x)
+        logits.append(output.detach())
+    return Rows(clean, label, key, torch.cat(logits), gradients, everything)
+
+
+@dataclass(frozen=True)
+class Found:
+    """Images that an attack has finished with."""
+
+    row: Tensor
+    image: Tensor
+    fooled: Tensor
+    age: Tensor  # of the point at which the attack ended
+    passes: Tensor
+    fault: Tensor
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+    def __getitem__(self, which: Tensor) -> "Found":
+        return Found(*(values[which] for values in vars(self).values()))
+
+
+def regrouped(stream: Iterable[Found], size: int) -> Iterator[Found]:
+    """Images finish a few at a time. A model scores them better in whole batches."""
+    waiting: list[Found] = []
+
+    def joined() -> Found:
+        return Found(*map(torch.cat, zip(*(vars(f).values() for f in waiting), strict=True)))
+
+    for found in stream:
+        waiting.append(found)
+        while sum(map(len, waiting)) >= size:
+            together = joined()
+            order = torch.arange(len(together), device=together.row.device)
+            waiting = [together[order[size:]]]
+            yield together[order[:size]]
+    if sum(map(len, waiting)):
+        yield joined()

@@ -1,0 +1,205 @@
+"""Stream the images through every job that still has work for them."""
+
+import gc
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robustvit.attacks.randomness import key_of
+from robustvit.data.image_set import ImageSet
+from robustvit.data.label_spaces import model_labels
+from robustvit.data.stream import chunks
+from robustvit.devices import is_out_of_memory, rank_and_world
+from robustvit.engine.export import Export
+from robustvit.engine.jobs import Seen, Work
+from robustvit.engine.plan import Job
+from robustvit.engine.precision import PrecisionGuard
+from robustvit.engine.rows import clean_pass
+from robustvit.engine.runner import Runner
+from robustvit.engine.suite import CLEAN
+from robustvit.errors import RobustvitError
+from robustvit.progress import Advance
+from robustvit.results.outcomes import Ledger
+
+log = logging.getLogger(__name__)
+# Batches to a chunk. Only a chunk's last images run in a part-empty batch, which a GPU minds.
+CHUNK_BATCHES = {"cpu": 8, "cuda": 16}
+MOST_CHUNK_BYTES = 3 << 30
+
+
+@dataclass(frozen=True)
+class Task:
+    """A job, the model that it attacks, and the targets that its images are scored on."""
+
+    job: Job
+    source: Runner
+    targets: tuple[Runner, ...]
+
+    @property
+    def pairs(self) -> list[tuple[str, str]]:
+        return [(target.model.name, cell.id) for target in self.targets for cell in self.job.cells]
+
+    @cached_property
+    def weight(self) -> float:
+        forward, gradient = self.job.passes(len(self.source.classes), typical=True)
+        return forward + 2 * gradient
+
+
+def assign(
+    jobs: Sequence[Job], targets: Sequence[Runner], surrogates: dict[str, Runner]
+) -> Iterator[list[Task]]:
+    """One list of tasks for each group of targets that see the same pixels."""
+    for group in by_geometry(targets):
+        direct = [Task(job, t, (t,)) for t in group for job in jobs if job.surrogate is None]
+        crafted = [Task(job, surrogates[job.surrogate], group) for job in jobs if job.surrogate]
+        yield direct + crafted
+
+
+def by_geometry(targets: Sequence[Runner]) -> list[tuple[Runner, ...]]:
+    groups: dict[object, list[Runner]] = {}
+    for target in targets:
+        groups.setdefault(target.model.preprocessing.geometry, []).append(target)
+    return [tuple(group) for group in groups.values()]
+
+
+def _chunk_size(target: Runner) -> int:
+    geometry = target.model.preprocessing
+    image_bytes = 4 * geometry.channels * geometry.size[0] * geometry.size[1]
+    wanted = target.batch_size * CHUNK_BATCHES[target.device.type]
+    return max(min(wanted, MOST_CHUNK_BYTES // image_bytes), 1)
+
+
+class Run:
+    def __init__(
+        self,
+        images: ImageSet,
+        targets: Sequence[Runner],
+        surrogates: dict[str, Runner],
+        jobs: Sequence[Job],
+        ledger: Ledger,
+        seed: int,
+        precision: str,
+        export: Export | None = None,
+    ) -> None:
+        self.images, self.ledger, self.seed, self.export = images, ledger, seed, export
+        self.groups = list(
+            zip(by_geometry(targets), assign(jobs, targets, surrogates), strict=True)
+        )
+        self.runners = [*targets, *surrogates.values()]
+        self.labels = {r: model_labels(images, r.classes, r.model.name) for r in self.runners}
+        rank, world = rank_and_world()
+        self.mine = np.arange(len(images)) % world == rank
+        self.guard = PrecisionGuard(precision, int(self.mine.sum()))
+        self.unsaved = {name: export.missing(name) for name in self.saved_sets} if export else {}
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [task for _, tasks in self.groups for task in tasks]
+
+    @property
+    def saved_sets(self) -> dict[str, Task]:
+        return {name: task for task in self.tasks for name in self._set_names(task)}
+
+    def _set_names(self, task: Task) -> list[str]:
+        shared = task.job.surrogate is not None and len(self.groups) == 1
+        prefix = "" if shared else f"{task.targets[0].model.name}/"
+        return [prefix + cell.id for cell in task.job.cells]
+
+    def pending(self, task: Task) -> np.ndarray:
+        lacking = [self.ledger.missing(*pair) for pair in task.pairs]
+        lacking += [self.unsaved[name] for name in self._set_names(task) if self.export]
+        return np.any(lacking, axis=0) & self.mine
+
+    def pending_clean(self, target: Runner) -> np.ndarray:
+        return self.ledger.missing(target.model.name, CLEAN) & self.mine
+
+    def work_left(self) -> float:
+        """In forward passes, as an undefended model would need them."""
+        clean = sum(self.pending_clean(t).sum() for targets, _ in self.groups for t in targets)
+        return float(clean + sum(task.weight * self.pending(task).sum() for task in self.tasks))
+
+    def execute(self, advance: Advance) -> None:
+        for targets, tasks in self.groups:
+            wanted = np.any([*map(self.pending_clean, targets), *map(self.pending, tasks)], axis=0)
+            geometry = targets[0].model.preprocessing
+            size = _chunk_size(targets[0])
+            for index, pixels in chunks(self.images, np.flatnonzero(wanted), geometry, size):
+                self._within_memory(targets, tasks, index, pixels, advance)
+
+    def _within_memory(
+        self,
+        targets: Sequence[Runner],
+        tasks: list[Task],
+        index: np.ndarray,
+        pixels: Tensor,
+        advance: Advance,
+    ) -> None:
+        """The ledger knows what is done, so starting a chunk again loses nothing."""
+        while len(index):
+            size = _chunk_size(targets[0])
+            try:
+                self._chunk(targets, tasks, index[:size], pixels[:size], advance)
+                index, pixels = index[size:], pixels[size:]
+                continue
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            if all(runner.batch_size == 1 for runner in self.runners):
+                raise RobustvitError("out of memory, even with one image at a time")
+            for runner in self.runners:
+                runner.batch_size = max(runner.batch_size // 2, 1)
+            log.warning("Out of memory; going on with batches of %d.", targets[0].batch_size)
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _chunk(
+        self,
+        targets: Sequence[Runner],
+        tasks: list[Task],
+        index: np.ndarray,
+        pixels: Tensor,
+        advance: Advance,
+    ) -> None:
+        device = targets[0].device
+        clean = pixels.to(device)
+        key = torch.tensor([key_of(self.seed, self.images.names[i]) for i in index], device=device)
+        tasks = [task for task in tasks if self.pending(task)[index].any()]
+        seen: dict[Runner, Seen] = {}
+
+        def see(runner: Runner) -> Seen:
+            if runner not in seen:
+                label = torch.from_numpy(self.labels[runner][index]).to(device)
+                gradient = any(t.source is runner and t.job.starts_clean for t in tasks)
+                seen[runner] = Seen(runner, clean_pass(runner, clean, label, key, gradient), index)
+            return seen[runner]
+
+        for target in targets:
+            if count := self.pending_clean(target)[index].sum():
+                self.ledger.record(see(target).clean_outcomes())
+                advance(count, CLEAN)
+        for task in tasks:
+            # A target that already has these cells is not scored again.
+            scored = [
+                target
+                for target in task.targets
+                if any(
+                    self.ledger.missing(target.model.name, c.id)[index].any()
+                    for c in task.job.cells
+                )
+            ]
+            work = Work(task.job, see(task.source), [see(target) for target in scored])
+            chosen = torch.from_numpy(np.flatnonzero(self.pending(task)[index])).to(device)
+            advance(0, task.job.title)
+            for found, outcomes in self.guard.run(work, chosen):
+                if self.export:
+                    self.export.save(self._set_names(task), work, found)
+                    for name in self._set_names(task):
+                        self.unsaved[name][index[found.row.cpu().numpy()]] = False
+                for batch in outcomes:
+                    self.ledger.record(batch)
+                advance(task.weight * len(found), task.job.title)

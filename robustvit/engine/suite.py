@@ -1,0 +1,137 @@
+"""Read suite files into cells."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from itertools import product
+from pathlib import Path
+from typing import Any, Literal
+
+from robustvit.attacks import attack_classes
+from robustvit.attacks.base import Attack
+from robustvit.data.preprocessing import Preprocessing
+from robustvit.errors import RobustvitError, some_of, suggestion
+from robustvit.results.budgets import budget_label
+from robustvit.settings import PixelDistance, build, convert, find_yaml, read_yaml
+
+MOST_CELLS = 1000
+CLEAN = "clean"
+
+
+@dataclass(frozen=True)
+class Cell:
+    id: str
+    attack: Attack
+    surrogate: str | None = None
+
+    def crafted_on(self, surrogate: str) -> "Cell":
+        return replace(self, id=f"{surrogate}/{self.id}", surrogate=surrogate)
+
+
+@dataclass(frozen=True)
+class SuiteFile:
+    description: str = ""
+    note: str = ""
+    cells: tuple[dict, ...] = ()
+    transfer: tuple[dict, ...] = ()
+    surrogates: tuple[str, ...] = ()
+    transfer_figure: Literal["robust", "top1"] = "robust"
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    surrogate_preprocessing: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Suite:
+    """One or more suite files, joined. Transfer cells still lack their surrogate."""
+
+    name: str
+    direct: tuple[Cell, ...]
+    transfer: tuple[Cell, ...]
+    settings: SuiteFile
+
+    def cells(self, surrogates: Sequence[str], only: Sequence[str] = ()) -> list[Cell]:
+        crafted = (cell.crafted_on(name) for name in surrogates for cell in self.transfer)
+        cells = [*self.direct, *crafted]
+        ids = [CLEAN, *(cell.id for cell in cells)]
+        for pattern in only:
+            if not any(_matches(cell_id, pattern) for cell_id in ids):
+                raise RobustvitError(f"--only {pattern} matches none of {some_of(ids, 30)}")
+        return [c for c in cells if not only or any(_matches(c.id, pattern) for pattern in only)]
+
+
+def _matches(cell_id: str, pattern: str) -> bool:
+    return cell_id == pattern or fnmatchcase(cell_id, pattern)
+
+
+def read_suite_file(path: Path) -> SuiteFile:
+    suite = build(SuiteFile, read_yaml(path), str(path))
+    for key in ("preprocessing", "surrogate_preprocessing"):
+        build(Preprocessing, getattr(suite, key), f"{path}: {key}")
+    return suite
+
+
+def read_suites(names: Sequence[str | Path], eps: Sequence[str | float] = ()) -> Suite:
+    """`eps` replaces the budgets of every cell that has one."""
+    for budget in eps:
+        convert(budget, PixelDistance, "--eps")
+    paths = [find_yaml(name, "attacks", "suite") for name in dict.fromkeys(names)]
+    files = [read_suite_file(path) for path in paths]
+    for key in ("preprocessing", "surrogate_preprocessing", "transfer_figure"):
+        if any(getattr(file, key) != getattr(files[0], key) for file in files):
+            raise RobustvitError(f"suites {some_of(names)} differ in {key}; run them apart")
+    groups: dict[str, dict[str, Cell]] = {"cells": {}, "transfer": {}}
+    for path, file in zip(paths, files, strict=True):
+        for key, cells in groups.items():
+            for number, entry in enumerate(getattr(file, key), 1):
+                place = f"{path}: {key}, entry {number}"
+                for cell in _expand(entry, list(eps), place):
+                    if cell.id == CLEAN or cells.setdefault(cell.id, cell) != cell:
+                        raise RobustvitError(f"{place}: another cell already has the id {cell.id}")
+                    if len(cells) > MOST_CELLS:
+                        raise RobustvitError(f"{place}: over the limit of {MOST_CELLS} cells")
+    settings = replace(
+        files[0],
+        note=" ".join(file.note for file in files if file.note),
+        surrogates=tuple(dict.fromkeys(name for file in files for name in file.surrogates)),
+    )
+    direct, transfer = (tuple(cells.values()) for cells in groups.values())
+    if eps and all(cell.attack.bound is None for cell in direct + transfer):
+        raise RobustvitError("--eps changes nothing: no cell of this suite has a budget")
+    return Suite("+".join(path.stem for path in paths), direct, transfer, settings)
+
+
+def _expand(entry: dict[str, Any], eps: list[Any], place: str) -> Iterator[Cell]:
+    """A list stands for one cell for each of its values."""
+    values, kinds = dict(entry), attack_classes()
+    if "attack" not in values:
+        raise RobustvitError(f"{place}: the key attack is missing; it has {some_of(values, 8)}")
+    name = convert(values.pop("attack"), str, f"{place}: attack").lower()
+    if name not in kinds:
+        raise RobustvitError(f"{place}: unknown attack {name}; {suggestion(name, kinds)}")
+    template = convert(values.pop("id", name), str, f"{place}: id")
+    named = set() if "id" in entry else {"eps"} & set(values)
+    if eps and "eps" in values:
+        values["eps"] = eps
+        named.add("eps")
+    lists = {key: value if isinstance(value, list) else [value] for key, value in values.items()}
+    if empty := [key for key, choices in lists.items() if not choices]:
+        raise RobustvitError(f"{place}: {empty[0]} has no values")
+    # What varies always shows in the id, so that no two cells share one.
+    for key, choices in lists.items():
+        if (len(choices) > 1 or key in named) and f"{{{key}}}" not in template:
+            template += f"-{{{key}}}"
+    for count, choice in enumerate(product(*lists.values()), 1):
+        if count > MOST_CELLS:
+            raise RobustvitError(f"{place}: over the limit of {MOST_CELLS} cells")
+        attack = build(kinds[name], dict(zip(lists, choice, strict=True)), place)
+        cell_id = template
+        for key, value in vars(attack).items():
+            label = budget_label(value) if key in ("eps", "step_size") else _plain(value)
+            cell_id = cell_id.replace(f"{{{key}}}", label)
+        if "{" in cell_id or "/" in cell_id:
+            raise RobustvitError(f"{place}: id {cell_id} has a slash or an unknown {{parameter}}")
+        yield Cell(cell_id, attack)
+
+
+def _plain(value: object) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)

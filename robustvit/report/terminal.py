@@ -1,0 +1,34 @@
+"""Tables for the terminal."""
+
+import rich.table
+from rich import box
+from rich.console import Console
+from rich.text import Text
+
+from robustvit.report.formats import one_line
+from robustvit.report.method import caption, cautions
+from robustvit.report.tables import Table, side_by_side
+from robustvit.results.summary import Summary
+
+
+def print_table(table: Table) -> None:
+    drawn = rich.table.Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for at, title in enumerate(table.header):
+        justify = "left" if at < table.label_columns else "right"
+        drawn.add_column(Text(one_line(title)), justify=justify, overflow="fold")  # type: ignore[arg-type]
+    for row in table.rows:
+        drawn.add_row(*(Text(one_line(text)) for text in row))
+    # A pipe has no width to fit.
+    console = Console() if Console().is_terminal else Console(width=1000)
+    console.print(Text(one_line(table.title)), soft_wrap=True)
+    console.print(drawn)
+
+
+def print_summary(summary: Summary) -> None:
+    cells = summary.manifest["cells"]
+    plain = any(cell["figure"] == "top1" for cell in cells.values())
+    title = caption(summary) + (" Transfer cells show plain top-1." if plain else "")
+    print_table(side_by_side(summary, title, list(cells)))
+    for line in cautions(summary):
+        print(f"Note: {one_line(line)}")
+    print(f"Report: {summary.folder / 'report.md'}")

@@ -1,0 +1,58 @@
+"""Open a run folder for writing, without mixing unlike runs or racing another process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from robustvit.errors import RobustvitError
+from robustvit.results.manifest import (
+    FILE_NAME,
+    Manifest,
+    conflict,
+    joined,
+    read_manifest,
+    write_manifest,
+)
+
+
+def turn(folder: Path) -> FileLock:
+    """Ranks take turns at the files that they share."""
+    return FileLock(folder / ".locks" / "shared")
+
+
+def checked_against(folder: Path, manifest: Manifest) -> Manifest:
+    """The manifest that the folder would have with this run added."""
+    if (folder / FILE_NAME).exists():
+        old = read_manifest(folder)
+        if reason := conflict(old, manifest):
+            raise RobustvitError(f"{folder} holds a run with {reason}; choose another --out")
+        return joined(old, manifest)
+    if folder.is_file():
+        raise RobustvitError(f"--out {folder} is a file, not a folder")
+    if taken := [
+        name for name in ("outcomes", "results.csv", "report.md") if (folder / name).exists()
+    ]:
+        # Another rank may have started in the moment since the first look.
+        if (folder / FILE_NAME).exists():
+            return checked_against(folder, manifest)
+        raise RobustvitError(f"{folder} has a {taken[0]} but no {FILE_NAME}; choose another --out")
+    return manifest
+
+
+@contextmanager
+def writing_to(folder: Path, manifest: Manifest, rank: int) -> Iterator[None]:
+    checked_against(folder, manifest)
+    try:
+        (folder / ".locks").mkdir(parents=True, exist_ok=True)
+        # The system frees the lock when its process dies, so a kill leaves none behind.
+        mine = FileLock(folder / ".locks" / f"rank-{rank}").acquire(timeout=0)
+    except Timeout as error:
+        raise RobustvitError(f"another run is writing to {folder}") from error
+    except OSError as error:
+        raise RobustvitError(f"cannot write to {folder}: {error.strerror}") from error
+    with mine:
+        with turn(folder):
+            write_manifest(folder, checked_against(folder, manifest))
+        yield

@@ -1,0 +1,84 @@
+"""manifest.json: everything that decides a run's outcomes. Only like runs are ever joined."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from robustvit.errors import RobustvitError
+from robustvit.files import write_text
+
+FORMAT_VERSION = 1
+FILE_NAME = "manifest.json"
+Manifest = dict[str, Any]
+SECTIONS = (
+    "data",
+    "seed",
+    "precision",
+    "targets",
+    "surrogates",
+    "cells",
+    "asked",
+    "notes",
+    "versions",
+)
+MODEL_IDENTITY = ("weights", "preprocessing", "labels")
+CELL_IDENTITY = ("attack", "parameters", "surrogate")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / FILE_NAME
+    if not path.is_file():
+        raise RobustvitError(f"{folder} is not a run folder: it has no {FILE_NAME}")
+    try:
+        manifest = json.loads(path.read_bytes())
+        if manifest["format_version"] != FORMAT_VERSION:
+            version = manifest["format_version"]
+            raise RobustvitError(f"{path} has format version {version}; upgrade robustvit")
+        return {key: manifest[key] for key in ("format_version", *SECTIONS)}
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+        raise RobustvitError(f"{path} is damaged, or is not robustvit's") from error
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_text(folder / FILE_NAME, json.dumps(manifest, indent=2, ensure_ascii=False) + "\n")
+
+
+def conflict(old: Manifest, new: Manifest) -> str | None:
+    """Why the outcomes of two runs may not stand in one table."""
+    if old["data"]["fingerprint"] != new["data"]["fingerprint"]:
+        return f"other images or labels ({old['data']['n']} of {old['data']['source']})"
+    for key in ("seed", "precision"):
+        if old[key] != new[key]:
+            return f"another {key} ({old[key]})"
+    for section, keys in (
+        ("targets", MODEL_IDENTITY),
+        ("surrogates", MODEL_IDENTITY),
+        ("cells", CELL_IDENTITY),
+    ):
+        for name in old[section].keys() & new[section].keys():
+            before, after = old[section][name], new[section][name]
+            if changed := [key for key in keys if before[key] != after[key]]:
+                return f"other {changed[0]} for {name}"
+            # Code can change a model without touching its weights. Devices differ only slightly.
+            outputs = [np.array(entry.get("signature", [0.0])) for entry in (before, after)]
+            if not np.allclose(*outputs, rtol=0, atol=1e-3 * np.abs(outputs[0]).max()):
+                return f"a {name} that gave other outputs"
+    return None
+
+
+def joined(old: Manifest, new: Manifest) -> Manifest:
+    asked = {
+        target: list(dict.fromkeys(old["asked"].get(target, []) + new["asked"].get(target, [])))
+        for target in old["asked"] | new["asked"]
+    }
+    return (
+        old
+        | {section: old[section] | new[section] for section in ("targets", "surrogates", "cells")}
+        | {
+            key: old[key] + [v for v in new[key] if v not in old[key]]
+            for key in ("notes", "versions")
+        }
+        | {"asked": asked}
+    )

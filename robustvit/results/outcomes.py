@@ -1,0 +1,114 @@
+"""Per-image outcomes, kept as immutable Parquet shards."""
+
+import logging
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from robustvit.files import replacing
+
+log = logging.getLogger(__name__)
+SCHEMA = pa.schema(
+    {
+        "target": pa.string(),
+        "cell": pa.string(),
+        "image": pa.string(),
+        "index": pa.int64(),
+        "label": pa.int64(),
+        "clean_correct": pa.bool_(),
+        "robust": pa.bool_(),
+        "top1": pa.bool_(),
+        "distance": pa.float32(),
+        "passes": pa.int64(),
+        "precision": pa.string(),
+        "error": pa.string(),
+    }
+)
+# A kill loses at most this much finished work.
+SHARD_SECONDS, SHARD_ROWS = 10, 20_000
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Some images' outcomes in one cell of one target. `index` is their place in the data."""
+
+    target: str
+    cell: str
+    index: np.ndarray
+    columns: dict[str, np.ndarray]
+
+
+def read_outcomes(folder: Path) -> Iterator[Outcomes]:
+    """Shard by shard. A damaged one is passed over, so its images count as not yet done."""
+    for path in sorted((folder / "outcomes").glob("*.parquet")):
+        try:
+            with pq.ParquetFile(path, page_checksum_verification=True) as file:
+                table = file.read(use_threads=False).select(SCHEMA.names).drop_columns("image")
+        except (pa.ArrowException, OSError, KeyError):
+            log.warning("%s is damaged; its outcomes count as not yet computed.", path)
+            continue
+        table = table.set_column(
+            table.schema.get_field_index("top1"), "top1", table["top1"].fill_null(False)
+        )
+        columns = {name: table[name].to_numpy() for name in table.column_names}
+        rows = defaultdict(list)
+        for row, pair in enumerate(zip(columns.pop("target"), columns.pop("cell"), strict=True)):
+            rows[pair].append(row)
+        index = columns.pop("index")
+        for pair, chosen in rows.items():
+            yield Outcomes(*pair, index[chosen], {k: v[chosen] for k, v in columns.items()})
+
+
+class Ledger:
+    """Knows which outcomes a folder has, and adds the ones that it lacks."""
+
+    def __init__(self, folder: Path, names: Sequence[str]) -> None:
+        self.folder, self.names = folder, names
+        self._missing: dict[tuple[str, str], np.ndarray] = defaultdict(
+            lambda: np.ones(len(names), dtype=bool)
+        )
+        self._waiting: list[pa.RecordBatch] = []
+        self._written_at = time.monotonic()
+        self.found = 0
+        for outcomes in read_outcomes(folder):
+            self.missing(outcomes.target, outcomes.cell)[outcomes.index] = False
+            self.found += len(outcomes.index)
+
+    def missing(self, target: str, cell: str) -> np.ndarray:
+        return self._missing[target, cell]
+
+    def record(self, outcomes: Outcomes) -> None:
+        missing = self.missing(outcomes.target, outcomes.cell)
+        new = missing[outcomes.index]
+        index = outcomes.index[new]
+        if not len(index):
+            return
+        columns = {name: values[new] for name, values in outcomes.columns.items()} | {
+            "target": [outcomes.target] * len(index),
+            "cell": [outcomes.cell] * len(index),
+            "image": [self.names[i].encode(errors="backslashreplace").decode() for i in index],
+            "index": index,
+        }
+        arrays = [
+            pa.array(columns.get(field.name, [None] * len(index)), field.type, from_pandas=True)
+            for field in SCHEMA
+        ]
+        self._waiting.append(pa.record_batch(arrays, schema=SCHEMA))
+        missing[index] = False
+        overdue = time.monotonic() - self._written_at > SHARD_SECONDS
+        if overdue or sum(map(len, self._waiting)) >= SHARD_ROWS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._waiting:
+            table = pa.Table.from_batches(self._waiting).combine_chunks()
+            with replacing(self.folder / "outcomes" / f"{uuid.uuid4().hex}.parquet") as stream:
+                pq.write_table(table, stream, write_page_checksum=True)
+        self._waiting, self._written_at = [], time.monotonic()

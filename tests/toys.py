@@ -1,0 +1,114 @@
+"""Small models and data that the tests share."""
+
+from functools import cache
+
+import pyarrow.parquet as pq
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from robustvit.data.preprocessing import Preprocessing
+from robustvit.engine.rows import clean_pass, regrouped
+from robustvit.engine.runner import Runner, borrowed
+from robustvit.engine.search import search
+from robustvit.models.classifier import Classifier
+
+CPU = torch.device("cpu")
+
+
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+def linear_problem(n=64, classes=10, shape=(3, 6, 6), seed=0):
+    """A linear model, and images that it labels itself."""
+    model = nn.Sequential(nn.Flatten(), nn.Linear(torch.Size(shape).numel(), classes))
+    with torch.no_grad():
+        model[1].weight.normal_(generator=seeded(seed))
+        model[1].bias.copy_(-model[1].weight.sum(1) / 2)
+    x = (torch.rand(n, *shape, generator=seeded(seed + 1)) * 255).round() / 255
+    return model.eval(), x, model(x).argmax(1)
+
+
+def linear_robust(model, x, y, eps):
+    """The closed form: against each rival, every pixel goes to its worse end."""
+    weight, bias = model[1].weight.double(), model[1].bias.double()
+    low, high = (x.double().flatten(1).add(shift).clamp(0, 1)[:, None] for shift in (-eps, eps))
+    lead = weight[None] - weight[y][:, None]
+    worst = torch.where(lead > 0, lead * high, lead * low).sum(2) + bias[None] - bias[y][:, None]
+    return worst.scatter(1, y[:, None], -1).amax(1) < 0
+
+
+@cache
+def digits():
+    data = load_digits()
+    x = torch.tensor(data.images / 16, dtype=torch.float32)[:, None]
+    # Off 0 and 1, where torchattacks' CW cannot move.
+    return (x * 245 + 5).round() / 255, torch.tensor(data.target)
+
+
+@cache
+def hard_model():
+    """A network trained against FGSM at 0.1, which leaves a good share robust at 0.15."""
+    x, y = (values[:1300] for values in digits())
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        layers = (nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 10))
+        model = nn.Sequential(nn.Flatten(), *layers)
+        optimizer = torch.optim.Adam(model.parameters(), 5e-3)
+        for _ in range(500):
+            rows = torch.randint(len(x), (128,))
+            batch = x[rows].requires_grad_()
+            (gradient,) = torch.autograd.grad(F.cross_entropy(model(batch), y[rows]), batch)
+            optimizer.zero_grad()
+            F.cross_entropy(model((batch + 0.1 * gradient.sign()).clamp(0, 1)), y[rows]).backward()
+            optimizer.step()
+    model.zero_grad()
+    return model.eval()
+
+
+def held_out_digits(n=300):
+    return tuple(values[1300 : 1300 + n] for values in digits())
+
+
+def digit_dataset(n=40):
+    return TensorDataset(*held_out_digits(n))
+
+
+class Then(nn.Module):
+    """A model with a function before it, after it, or both."""
+
+    def __init__(self, model, after=None, before=None):
+        super().__init__()
+        self.model, self.after, self.before = model, after, before
+
+    def forward(self, x):
+        logits = self.model(self.before(x) if self.before else x)
+        return self.after(logits) if self.after else logits
+
+
+def run_attack(
+    attack, model, x, y, *, transfer=False, batch_size=None, precision="fp32", device=CPU
+):
+    """What the engine finds for each image, in the images' order."""
+    classifier = Classifier(model, Preprocessing(tuple(x.shape[2:]), x.shape[1]))
+    keys = torch.arange(len(x), device=device) * 7919
+    with borrowed(classifier, device):
+        runner = Runner(classifier, device, batch_size)
+        rows = clean_pass(runner, x.to(device), y.to(device), keys, attack.starts_clean)
+        (found,) = regrouped(search(attack, runner, rows, precision, transfer), len(x))
+    return found[found.row.argsort()]
+
+
+def outcome_rows(folder):
+    rows = pq.read_table(sorted((folder / "outcomes").glob("*.parquet"))).to_pylist()
+    return sorted(rows, key=lambda row: (row["target"], row["cell"], row["index"]))
+
+
+def verdicts(folder):
+    """Every stored verdict, repeats included."""
+    return [
+        (r["target"], r["cell"], r["image"], r["robust"], r["passes"]) for r in outcome_rows(folder)
+    ]
