@@ -10,7 +10,7 @@ import torchattacks
 from pyautoattack.autopgd_base import APGDAttack, APGDAttack_targeted
 from pyautoattack.fab_pt import FABAttack_PT
 from pyautoattack.square import SquareAttack
-from toys import Then, hard_model, held_out_digits, run_attack
+from toys import Then, hard_model, held_out_digits, linear_problem, run_attack
 
 from robustvit.attacks.apgd import APGD
 from robustvit.attacks.apgd_targeted import TargetedAPGD

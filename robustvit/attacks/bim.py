@@ -7,6 +7,8 @@ from torch import Tensor
 from robustvit.attacks.base import State, Stepper, project
 from robustvit.settings import PixelDistance
 
+USUAL_STEP = PixelDistance(2 / 255)
+
 
 @dataclass(frozen=True, kw_only=True)
 class BIM(Stepper):
@@ -15,7 +17,7 @@ class BIM(Stepper):
 
     eps: PixelDistance
     steps: int = 10
-    step_size: PixelDistance = PixelDistance(2 / 255)
+    step_size: PixelDistance = USUAL_STEP
 
     @property
     def last_age(self) -> int:

@@ -15,6 +15,10 @@ from robustvit.errors import RobustvitError, first_line, suggestion
 from robustvit.files import cache_folder, digest, replacing
 
 
+class MissingColumn(RobustvitError):
+    pass
+
+
 @dataclass(frozen=True)
 class PackedImages:
     """Parquet cannot seek to a row, so each file's images are unpacked once into the cache.
@@ -81,7 +85,7 @@ def _columns(path: Path, schema: pa.Schema, wanted: str | None) -> tuple[str, st
         if name.lower() in others:
             return images[0], others[name.lower()]
     hint = suggestion(wanted or "label", others.values())
-    raise RobustvitError(f"{path} has no column {wanted or 'label'} (--label-column); {hint}")
+    raise MissingColumn(f"{path} has no column {wanted or 'label'} (--label-column); {hint}")
 
 
 def _class_names(schema: pa.Schema, column: str) -> tuple[str, ...]:

@@ -7,17 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from robustvit.data.folders import is_litter, open_folder, subfolders
+from robustvit.data.folders import is_litter, labelled_files, list_images, open_folder, subfolders
 from robustvit.data.image_set import ImageSet
 from robustvit.data.named import NAMES, open_named
 from robustvit.data.parquet import open_parquet
+from robustvit.data.published import find_layout
 from robustvit.data.torch_dataset import open_dataset
 from robustvit.errors import RobustvitError, some_of
 
 SPLIT_OF = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("train", "training", "noisy_train"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "clean_val"), "val"),
+    **dict.fromkeys(("test", "testing", "clean_test"), "test"),
 }
 # Marks a folder that `--save-adversarial` wrote.
 EXPORT_INDEX = "adversarial.json"
@@ -47,19 +48,30 @@ class Source:
             raise RobustvitError(f"{self.data} has no split {split}, only {some_of(splits)}")
         return splits[split]()
 
+    def unlabelled(self) -> "Source":
+        """The same images in one class, for a task that needs no labels."""
+        if not isinstance(self.data, str | Path) or self.is_named:
+            return self
+        root = Path(self.data).expanduser()
+        if not root.is_dir() or _parquet_files(root) or find_layout(root):
+            return self
+        folders = _split_folders(root, None)
+        names = list_images(folders.get("train") or folders.get("all") or root, root)
+        return Source(labelled_files(root, dict.fromkeys(names, "image")))
+
     def record(self) -> dict[str, Any] | None:
         """What a checkpoint stores to find this data again, from any working folder."""
         if not isinstance(self.data, str | Path):
             return None
         return {
-            "data": self.data if self._is_named else str(Path(self.data).expanduser().resolve()),
+            "data": self.data if self.is_named else str(Path(self.data).expanduser().resolve()),
             "labels": self.labels and str(Path(self.labels).resolve()),
             "label_column": self.label_column,
             "label_base": self.label_base,
         }
 
     @property
-    def _is_named(self) -> bool:
+    def is_named(self) -> bool:
         return isinstance(self.data, str) and self.data in NAMES
 
     def _open(self, opener: Callable[[], ImageSet]) -> ImageSet:
@@ -71,7 +83,7 @@ class Source:
             return {"all": lambda: self.data}
         if not isinstance(self.data, str | Path):
             return {"all": partial(open_dataset, self.data)}
-        if self._is_named:
+        if self.is_named:
             self._refuse_label_file()
             return {
                 split: partial(open_named, str(self.data), split) for split in ("train", "test")
@@ -91,6 +103,8 @@ class Source:
             }
         if (root / EXPORT_INDEX).exists():
             root = _only_export(root)
+        if not self.labels and (published := find_layout(root)):
+            return published[1]
         labels = Path(self.labels) if self.labels else None
         return {
             split: partial(open_folder, folder, root, split, labels, self.label_column)
@@ -104,6 +118,15 @@ class Source:
 
 def _split_folders(root: Path, labels: Path | None) -> dict[str, Path]:
     folders = subfolders(root)
+    # An unpacked archive is one folder with everything inside it.
+    is_wrapper = len(folders) == 1 and folders[0].name.lower() not in SPLIT_OF
+    if (
+        is_wrapper
+        and not labels
+        and len(subfolders(folders[0])) > 1
+        and not any(root.glob("*.[ct]sv"))
+    ):
+        return _split_folders(folders[0], labels)
     splits = {SPLIT_OF[f.name.lower()]: f for f in folders if f.name.lower() in SPLIT_OF}
     # `train` beside `car` and `ship` is a class.
     if not splits or (list(splits) == ["train"] and len(folders) > 1):

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 from torch.utils.data import IterableDataset, Subset
 
 from robustvit.data.image_set import ImageSet, Raw

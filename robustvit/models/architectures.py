@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from robustvit.data.preprocessing import Preprocessing
 from robustvit.errors import RobustvitError, first_line, suggestion
+from robustvit.models.nested import NestedPair
 from robustvit.settings import check_keys
 
 # A checkpoint chooses these and nothing else: timm has other options that open files.
 OPTIONS = (
     *("num_classes", "in_chans", "img_size", "patch_size", "embed_dim", "depth", "num_heads"),
-    *("mlp_ratio", "drop_path_rate", "depths", "window_size", "width"),
+    *("mlp_ratio", "drop_path_rate", "width"),
 )
 
 
@@ -39,13 +40,33 @@ class SmallResNet(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.stages(self.stem(x)).mean((2, 3)))
 
+    def get_classifier(self) -> nn.Module:
+        return self.head
+
 
 @dataclass(frozen=True)
 class Architecture:
     name: str
     options: dict[str, Any] = field(default_factory=dict)
+    nested_pair: bool = False
 
     def build(self, pretrained: bool = False) -> Any:
+        if self.nested_pair:
+            return NestedPair(self._one(pretrained), self._one(pretrained))
+        return self._one(pretrained)
+
+    @property
+    def family(self) -> str:
+        """vit, swin or other. It decides which options the network takes."""
+        if self.name == "small-vit" or timm.models.is_model_in_modules(
+            self.name, ["vision_transformer", "deit"]
+        ):
+            return "vit"
+        return (
+            "swin" if timm.models.is_model_in_modules(self.name, ["swin_transformer"]) else "other"
+        )
+
+    def _one(self, pretrained: bool) -> Any:
         check_keys(self.options, OPTIONS, f"architecture {self.name}")
         own = {"small-vit": VisionTransformer, "small-resnet": SmallResNet}
         if self.name not in own:

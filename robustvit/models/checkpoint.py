@@ -27,6 +27,7 @@ class Checkpoint:
     data: dict[str, Any] | None = None
     recipe: dict[str, Any] = field(default_factory=dict)
     jigsaw: Weights | None = None
+    ema: Weights | None = None
     training: dict[str, Any] = field(default_factory=dict)
 
     def save(self, path: Path) -> None:
@@ -55,16 +56,23 @@ class Checkpoint:
             raise RobustvitError(f"{path} has a missing or invalid entry: {error}") from error
         return cls(**values)
 
-    def classifier(self, path: Path) -> Classifier:
+    def classifier(self, path: Path, ema: bool = False) -> Classifier:
+        if not self.classes:
+            raise RobustvitError(
+                f"{path} has learnt only the jigsaw task; fine-tune it with --init"
+            )
+        if ema and self.ema is None:
+            raise RobustvitError(f"{path} has no EMA weights")
         network = self.architecture.build()
-        load_weights(network, self.model, path)
+        load_weights(network, self.ema if ema and self.ema else self.model, path)
+        details = ", EMA weights" * ema + ", training unfinished" * ("resume" in self.training)
         kind = "with" if self.jigsaw else "without"
         return Classifier(
             network,
             self.preprocessing,
             tuple(self.classes),
             name=path.name,
-            description=f"{self.architecture.name} trained {kind} the jigsaw branch",
+            description=f"{self.architecture.name} trained {kind} the jigsaw branch{details}",
             training_data=self.data,
         )
 

@@ -1,7 +1,8 @@
 """A network together with everything needed to use it correctly."""
 
 import hashlib
-from dataclasses import replace
+from dataclasses import asdict
+from itertools import chain
 from typing import Any
 
 import torch
@@ -68,9 +69,9 @@ class Classifier(nn.Module):
 def adjusted(preprocessing: Preprocessing, changes: dict[str, Any] | None) -> Preprocessing:
     if not changes:
         return preprocessing
-    return build(Preprocessing, vars(replace(preprocessing)) | changes, "preprocessing")
+    return build(Preprocessing, asdict(preprocessing) | changes, "preprocessing")
 
 
 def device_of(module: nn.Module) -> torch.device:
-    first = next((*module.parameters(), *module.buffers()).__iter__(), None)
+    first = next(chain(module.parameters(), module.buffers()), None)
     return torch.device("cpu") if first is None else first.device

@@ -18,7 +18,7 @@ from robustvit.errors import RobustvitError, first_line, some_of, suggestion
 from robustvit.files import read_text
 from robustvit.models.architectures import Architecture, timm_preprocessing
 from robustvit.models.checkpoint import Checkpoint
-from robustvit.models.classifier import Classifier
+from robustvit.models.classifier import Classifier, adjusted
 from robustvit.models.registry import download_place, named_models
 from robustvit.models.weights import Weights, find_weights, load_weights, read_file
 
@@ -29,6 +29,7 @@ def load(
     model: Model,
     *,
     arch: str | None = None,
+    ema: bool = False,
     classes: str | Path | Sequence[str] | None = None,
     **preprocessing: Any,
 ) -> Classifier:
@@ -45,18 +46,18 @@ def load(
         found = Classifier(model, Preprocessing(), name=name, description="a module in memory")
         return _described(found, classes, preprocessing)
     with private_randomness(0):  # building a network draws its first weights
-        found, describes_itself = _open(str(model), arch, preprocessing.get("size"))
+        found, describes_itself = _open(str(model), arch, preprocessing.get("size"), ema)
     return (found if describes_itself else _described(found, classes, preprocessing)).eval()
 
 
-def _open(typed: str, arch: str | None, size: Any) -> tuple[Classifier, bool]:
+def _open(typed: str, arch: str | None, size: Any, ema: bool) -> tuple[Classifier, bool]:
     models = named_models()
     if typed in models:
         entry = models[typed]
         if entry.timm:
             found = _pretrained(entry.timm)
         elif download_place(typed).is_file():
-            found, _ = _from_file(download_place(typed), entry.arch, None)
+            found, _ = _from_file(download_place(typed), entry.arch, None, ema)
         else:
             raise RobustvitError(
                 f"{typed} is downloaded by hand: open {entry.link} "
@@ -64,7 +65,7 @@ def _open(typed: str, arch: str | None, size: Any) -> tuple[Classifier, bool]:
             )
         return found.variant(entry.preprocessing, name=typed), True
     if Path(typed).expanduser().is_file():
-        return _from_file(Path(typed).expanduser(), arch, size)
+        return _from_file(Path(typed).expanduser(), arch, size, ema)
     if typed.startswith("timm:"):
         return _pretrained(typed.removeprefix("timm:")).variant(name=typed), True
     if re.fullmatch(r"[\w.]+:\w+", typed):
@@ -103,11 +104,11 @@ def timm_name(arch: str) -> str:
     return (entry.timm or entry.arch or arch) if entry else arch.removeprefix("timm:")
 
 
-def _from_file(path: Path, arch: str | None, size: Any) -> tuple[Classifier, bool]:
+def _from_file(path: Path, arch: str | None, size: Any, ema: bool) -> tuple[Classifier, bool]:
     content = read_file(path)
     if Checkpoint.describes(content):
-        return Checkpoint.parse(content, path).classifier(path), True
-    weights = find_weights(content, path)
+        return Checkpoint.parse(content, path).classifier(path, ema), True
+    weights = find_weights(content, path, ema)
     if arch is None:
         raise RobustvitError(f"{path} holds bare weights; name their architecture with --arch")
     arch = timm_name(arch)
@@ -117,11 +118,13 @@ def _from_file(path: Path, arch: str | None, size: Any) -> tuple[Classifier, boo
     weights = {key: value for key, value in weights.items() if key not in branch}
     outputs = _outputs(weights)
     options = {"num_classes": outputs} | (
-        {"img_size": size} if size and "pos_embed" in weights else {}
+        {"img_size": adjusted(preprocessing, {"size": size}).size}
+        if size and "pos_embed" in weights
+        else {}
     )
     network = Architecture(arch, options).build()
     load_weights(network, weights, path)
-    description = f"{arch} weights" + (", jigsaw head unused" if branch else "")
+    description = f"{arch} {'EMA ' * ema}weights" + (", jigsaw head unused" if branch else "")
     found = Classifier(
         network, preprocessing, classes_for(outputs), name=path.name, description=description
     )

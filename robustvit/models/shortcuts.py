@@ -22,10 +22,8 @@ def body_and_head(network: Any) -> tuple[Function, Function] | None:
         m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in network.modules()
     ):
         return None
-    if type(network) is VisionTransformer and _reads_class_token_only(network):
-        return partial(class_token_features, network), network.forward_head
     if type(network) in (VisionTransformer, SwinTransformer):
-        return network.forward_features, network.forward_head
+        return partial(features, network), network.forward_head
     if type(network) is ResNet:
         return _folded_resnet(network), network.forward_head
     return None
@@ -43,12 +41,21 @@ def _reads_class_token_only(vit: Any) -> bool:
     )
 
 
-def class_token_features(vit: Any, x: Tensor) -> Tensor:
-    tokens = vit.norm_pre(vit.patch_drop(vit._pos_embed(vit.patch_embed(x))))
+def features(network: Any, x: Tensor) -> Tensor:
+    """As much of timm's `forward_features` as `forward_head` reads."""
+    if type(network) is VisionTransformer:
+        return features_of_patches(network, network.patch_embed(x))
+    return network.forward_features(x)
+
+
+def features_of_patches(vit: Any, patches: Tensor) -> Tensor:
+    tokens = vit.norm_pre(vit.patch_drop(vit._pos_embed(patches)))
     *earlier, last = vit.blocks
     for block in earlier:
         tokens = block(tokens)
-    return vit.norm(_class_token_through(last, tokens))
+    if _reads_class_token_only(vit):
+        return vit.norm(_class_token_through(last, tokens))
+    return vit.norm(last(tokens))
 
 
 def _class_token_through(block: Any, tokens: Tensor) -> Tensor:
@@ -64,8 +71,8 @@ def _class_token_through(block: Any, tokens: Tensor) -> Tensor:
     )
     mixed = F.scaled_dot_product_attention(attention.q_norm(query), attention.k_norm(key), value)
     mixed = attention.proj(attention.norm(mixed.transpose(1, 2).flatten(2)))
-    token = tokens[:, :1] + block.ls1(mixed)
-    return token + block.ls2(block.mlp(block.norm2(token)))
+    token = tokens[:, :1] + block.drop_path1(block.ls1(mixed))
+    return token + block.drop_path2(block.ls2(block.mlp(block.norm2(token))))
 
 
 def _folded_resnet(resnet: Any) -> Function:

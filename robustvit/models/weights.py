@@ -19,6 +19,7 @@ from robustvit.errors import RobustvitError, first_line, some_of
 # Training scripts store their settings as these. The real CfgNode cannot be allow-listed.
 HARMLESS: list[Any] = [argparse.Namespace, (OrderedDict, "yacs.config.CfgNode")]
 WEIGHT_KEYS = ("model", "state_dict", "model_state_dict", "net")
+EMA_KEYS = ("model_ema", "state_dict_ema")
 Weights = dict[str, Tensor]
 
 
@@ -42,12 +43,14 @@ def read_file(path: Path) -> Mapping[str, Any]:
     return content
 
 
-def find_weights(content: Mapping[str, Any], path: Path) -> Weights:
+def find_weights(content: Mapping[str, Any], path: Path, ema: bool = False) -> Weights:
     """The tensors of another program's checkpoint, without the prefixes that wrappers add."""
-    found = next((content[k] for k in WEIGHT_KEYS if isinstance(content.get(k), Mapping)), content)
+    keys = EMA_KEYS if ema else WEIGHT_KEYS
+    present = (content[key] for key in keys if isinstance(content.get(key), Mapping))
+    found = next(present, {} if ema else content)
     if not found or not all(isinstance(value, Tensor) for value in found.values()):
         raise RobustvitError(
-            f"{path} has no weights under {some_of(WEIGHT_KEYS)}: it has {some_of(content)}"
+            f"{path} has no weights under {some_of(keys)}: it has {some_of(content)}"
         )
     return {re.sub(r"^(module\.|_orig_mod\.)+", "", key): value for key, value in found.items()}
 

@@ -1,0 +1,20 @@
+description: A small ViT on scikit-learn's 8×8 digits, in under a minute
+arch: small-vit
+grid: 4
+embed_dim: 64
+depth: 3
+num_heads: 4
+mlp_ratio: 2
+positions: sincos
+weight_init: xavier
+epochs: 60
+batch_size: 64
+learning_rate: 2e-3
+warmup_share: 0.1
+augment: none
+flip: false
+mixup: 0.2
+eta: 0.5
+mask_ratio: 0.25
+validate_every: 100
+mixed_precision: false

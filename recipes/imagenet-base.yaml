@@ -1,0 +1,3 @@
+description: "DeiT-B on ImageNet from scratch (the paper's Table 1)"
+base: imagenet-small
+arch: deit-base

@@ -1,0 +1,59 @@
+"""The command line. Nothing here imports torch until a command runs."""
+
+import logging
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from robustvit import __version__
+from robustvit.cli.attack import attack
+from robustvit.cli.demo import demo
+from robustvit.cli.evaluate import evaluate
+from robustvit.cli.listing import listing
+from robustvit.cli.report import report
+from robustvit.cli.sweep import sweep
+from robustvit.cli.train import train
+from robustvit.errors import RobustvitError
+
+
+@click.group(
+    commands=[attack, demo, evaluate, listing, report, sweep, train],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, prog_name="robustvit")
+def cli() -> None:
+    """Train DeiT and Jigsaw-ViT, and measure image classifiers under attack."""
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from robustvit.devices import rank_and_world
+        from robustvit.progress import console
+
+        if record.levelno >= logging.WARNING or rank_and_world()[0] == 0:
+            console.print(record.getMessage())
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    click.echo(" ".join(message.split()), err=True)
+    sys.exit(status)
+
+
+def main(args: list[str] | None = None) -> None:
+    log = logging.getLogger("robustvit")
+    log.setLevel(logging.INFO)
+    log.handlers, log.propagate = [_AboveTheBar()], False
+    # Slurm and torchrun send SIGTERM. Unwinding as for Ctrl-C saves what is finished.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        cli.main(args, prog_name="robustvit", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message())
+    except click.ClickException as error:
+        _fail(f"Error: {error.format_message()}", error.exit_code)
+    except (RobustvitError, OSError) as error:
+        _fail(f"Error: {error}", 1)
+    except click.Abort:
+        _fail("Interrupted. Run the same command again to continue.", 130)

@@ -1,0 +1,48 @@
+from typing import Any
+
+import click
+
+from robustvit.cli import options
+
+
+@click.command()
+@click.option("--suite", multiple=True, required=True, metavar="NAME|FILE", help="Repeatable.")
+@click.option(
+    "--target",
+    "model",
+    multiple=True,
+    required=True,
+    metavar="MODEL",
+    help="A checkpoint, a name from `robustvit list`, timm:NAME or module:function. Repeatable.",
+)
+@click.option("--surrogate", "surrogates", multiple=True, metavar="MODEL", help="Repeatable.")
+@click.option("--data", metavar="PATH|NAME", help="[default: the checkpoint's own test images]")
+@options.label_options
+@options.selection_options
+@click.option("--only", multiple=True, metavar="GLOB,...", help="Cells to run, such as 'pgd*'.")
+@click.option("--eps", multiple=True, metavar="8/255", help="Replaces the budgets. Repeatable.")
+@options.description_options
+@options.seed_option
+@click.option("--batch-size", type=options.COUNT, help="[default: what fits]")
+@options.device_option
+@click.option(
+    "--precision",
+    type=click.Choice(["auto", "fp32", "fp16", "bf16"]),
+    default="auto",
+    help="Of the search. Verdicts are always fp32.",
+)
+@options.compile_option
+@click.option("--out", metavar="DIR", help="The run folder.  [default: under reports/]")
+@click.option("--save-adversarial", metavar="DIR", help="Save the crafted images as PNG.")
+@click.option("--allow-chance", is_flag=True, help="Go on although clean accuracy is at chance.")
+@click.option("--dry-run", is_flag=True, help="Print the plan and an estimate of the time.")
+def attack(**settings: Any) -> None:
+    """Measure accuracy under a suite of attacks."""
+    from robustvit.devices import rank_and_world
+    from robustvit.evaluation import evaluate
+    from robustvit.report.terminal import print_summary
+
+    summary = evaluate(progress=True, **settings)
+    # Of several ranks, the last to finish has the whole table.
+    if summary and (summary.complete or rank_and_world()[1] == 1):
+        print_summary(summary)

@@ -1,0 +1,20 @@
+from pathlib import Path
+
+import click
+
+PAPER_SUITES = ("whitebox", "blackbox-query", "blackbox-transfer")
+
+
+@click.command()
+@click.option("--out", type=Path, default="reports/demo", show_default=True, metavar="DIR")
+def demo(out: Path) -> None:
+    """Train DeiT and Jigsaw-ViT on digits, attack both, and compare them. Needs no network."""
+    from robustvit import evaluate, train
+    from robustvit.report.terminal import print_summary
+
+    targets = [out / "deit.pt", out / "jigsaw.pt"]
+    for path, jigsaw in zip(targets, (False, True), strict=True):
+        train("digits", jigsaw=jigsaw, out=path, progress=True)
+    if summary := evaluate(targets, suite=PAPER_SUITES, limit=200, out=out, progress=True):
+        print_summary(summary)
+    click.echo("One seed on 8×8 digits shows the tool at work, not which model is more robust.")

@@ -1,0 +1,55 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+Decorator = Callable[[Any], Any]
+COUNT = click.IntRange(min=1)
+
+
+def together(*options: Decorator) -> Decorator:
+    def apply(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+def _numbers(context: click.Context, option: click.Parameter, text: str | None) -> list[str] | None:
+    return None if text is None else text.lower().replace("x", ",").split(",")
+
+
+label_file_options = together(
+    click.option("--labels", metavar="FILE", help="A table of image names and labels."),
+    click.option(
+        "--label-column", metavar="NAME", help="The labels' column, in a table or Parquet."
+    ),
+)
+label_options = together(
+    label_file_options,
+    click.option("--label-base", type=click.IntRange(0, 1), help="The number of the first class."),
+)
+selection_options = together(
+    click.option("--split", metavar="NAME", help="train, val, test or all.  [default: held-out]"),
+    click.option("--limit", type=COUNT, help="A seeded sample across the classes."),
+    click.option("--crop-pct", type=float, help="[default: each target's own]"),
+)
+description_options = together(
+    click.option("--arch", metavar="NAME", help="The architecture of bare weights."),
+    click.option("--ema", is_flag=True, help="Use a checkpoint's EMA weights."),
+    click.option("--classes", metavar="FILE", help="A model's classes, one on each line."),
+    click.option(
+        "--input-size", "size", metavar="N|HxW", callback=_numbers, help="A model's input."
+    ),
+    click.option("--channels", type=click.Choice([1, 3]), help="A model's input channels."),
+    click.option("--mean", metavar="R,G,B", callback=_numbers, help="A model's normalisation."),
+    click.option("--std", metavar="R,G,B", callback=_numbers, help="A model's normalisation."),
+)
+seed_option = click.option("--seed", type=click.IntRange(0, 2**32), default=0, show_default=True)
+device_option = click.option("--device", metavar="cpu|cuda[:N]", help="[default: CUDA if present]")
+compile_option = click.option(
+    "--compile/--no-compile", default=None, help="[default: for long runs on CUDA]"
+)

@@ -1,0 +1,45 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from robustvit.cli.train import as_keywords, training_options
+
+
+def _numbers(context: click.Context, option: click.Parameter, text: str) -> list[float]:
+    return [click.FLOAT.convert(part, option, context) for part in text.split(",")]
+
+
+@click.command()
+@click.option("--eta", "etas", default="0.5,1,2", show_default=True, callback=_numbers)
+@click.option(
+    "--mask-ratio", "ratios", default="0,0.1,0.2,0.5", show_default=True, callback=_numbers
+)
+@training_options
+@click.option("--out", type=Path, default="sweep", show_default=True, metavar="DIR")
+def sweep(etas: list[float], ratios: list[float], out: Path, **settings: Any) -> None:
+    """Train a plain model and a grid of jigsaw models, and print one table."""
+    from robustvit.devices import rank_and_world
+    from robustvit.report.tables import Table
+    from robustvit.report.terminal import print_table
+    from robustvit.results.statistics import accuracy_text
+    from robustvit.training.sweep import sweep
+
+    rows = sweep(etas, ratios, out, progress=True, **as_keywords(**settings))
+    best = max(rows, key=lambda row: row["validation"])
+    lines = [
+        [
+            f"{row['eta']:g}",
+            "–" if row["mask_ratio"] is None else f"{row['mask_ratio']:g}",
+            "* " * (row is best) + f"{row['validation']:.1f}",
+            accuracy_text(row["test_top1"], row["n"]),
+            f"{row['test_top1'] - rows[0]['test_top1']:+.1f}",
+        ]
+        for row in rows
+    ]
+    if rank_and_world()[0] == 0:
+        title = (
+            f"Top-1 in percent; n = {best['n']} test images, 95% intervals. * Best on validation."
+        )
+        print_table(Table(title, ["η", "γ", "Validation", "Test", "From plain"], lines, 2))
+        click.echo(f"Table: {out / 'sweep.csv'}")

@@ -1,0 +1,63 @@
+from typing import Any
+
+import click
+
+from robustvit.cli import options
+
+training_options = options.together(
+    click.option("--data", metavar="PATH|NAME", help="[default: scikit-learn's digits]"),
+    options.label_file_options,
+    click.option("--recipe", metavar="NAME|FILE", help="[default: one that fits the data]"),
+    click.option("--arch", metavar="NAME", help="deit-tiny, small-vit, any timm name, …"),
+    click.option("--init", multiple=True, metavar="FILE", help="A checkpoint to start from."),
+    click.option("--epochs", type=options.COUNT),
+    click.option("--batch-size", type=options.COUNT, help="Images to a step, over all ranks."),
+    click.option("--adversarial", metavar="4/255", help="Train on PGD images of this budget."),
+    click.option("--set", "fields", multiple=True, metavar="FIELD=VALUE", help="Any recipe field."),
+    options.seed_option,
+    options.device_option,
+    click.option("--precision", type=click.Choice(["auto", "fp32", "bf16"]), default="auto"),
+    options.compile_option,
+    click.option("--micro-batch", type=options.COUNT, help="Images in memory at a time."),
+    click.option("--workers", type=click.IntRange(min=0), help="Loader processes for each rank."),
+)
+
+
+def as_keywords(fields: tuple[str, ...], **settings: Any) -> dict[str, Any]:
+    """The options that were given, with each --set as a keyword of its own."""
+    import yaml
+
+    from robustvit.settings import check_keys
+    from robustvit.training.recipe import Recipe
+
+    changes = {}
+    for field in fields:
+        name, has_value, text = field.partition("=")
+        try:
+            if not has_value:
+                raise ValueError
+            changes[name.strip().replace("-", "_")] = yaml.safe_load(text)
+        except (yaml.YAMLError, ValueError):
+            raise click.BadParameter(f"{field} is not FIELD=VALUE", param_hint="--set") from None
+    check_keys(changes, Recipe.__dataclass_fields__, "--set")
+    return {key: value for key, value in settings.items() if value is not None} | changes
+
+
+@click.command()
+@click.option("--jigsaw/--no-jigsaw", default=None, help="Add the jigsaw branch.")
+@click.option("--eta", type=float, help="The jigsaw loss's weight.")
+@click.option("--mask-ratio", type=float, help="The share of patches that the branch drops.")
+@click.option("--pretext", is_flag=True, help="Learn the jigsaw task alone; needs no labels.")
+@training_options
+@click.option("--tensorboard", metavar="DIR", help="Also log there.")
+@click.option("--out", default="ckpt.pt", show_default=True, metavar="FILE")
+def train(pretext: bool, **settings: Any) -> None:
+    """Train DeiT, or with --jigsaw Jigsaw-ViT. The same command resumes a stopped run."""
+    keywords = as_keywords(objective="pretext" if pretext else None, **settings)
+    uses_branch = keywords.get("jigsaw") or "objective" in keywords or "recipe" in keywords
+    if not uses_branch and keywords.keys() & {"eta", "mask_ratio"}:
+        raise click.UsageError("--eta and --mask-ratio need --jigsaw")
+
+    from robustvit.training.start import train
+
+    train(progress=True, **keywords)

@@ -1,0 +1,136 @@
+"""Describe a run for its manifest, and find its folder."""
+
+import json
+import platform
+import re
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from robustvit import __version__
+from robustvit.data.image_set import ImageSet
+from robustvit.data.label_spaces import is_placeholder, model_labels
+from robustvit.data.stream import fingerprint
+from robustvit.engine.runner import Runner
+from robustvit.engine.suite import CLEAN, Cell, Suite
+from robustvit.files import digest
+from robustvit.results.manifest import CELL_IDENTITY, FORMAT_VERSION, MODEL_IDENTITY, Manifest
+
+
+def describe_run(
+    images: ImageSet,
+    available: int,
+    targets: Sequence[Runner],
+    surrogates: Sequence[Runner],
+    suite: Suite,
+    cells: Sequence[Cell],
+    seed: int,
+    precision: str,
+) -> Manifest:
+    described = {CLEAN: _CLEAN_CELL} | {cell.id: _describe_cell(cell, suite) for cell in cells}
+    libraries = {name: version(name) for name in ("torch", "timm", "pillow", "pyautoattack")}
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "data": {
+            "source": images.source,
+            "split": images.split,
+            "n": len(images),
+            "available": available,
+            "fingerprint": fingerprint(images),
+        },
+        "seed": seed,
+        "precision": precision,
+        "targets": {runner.model.name: _describe_model(runner, images) for runner in targets},
+        "surrogates": {runner.model.name: _describe_model(runner, images) for runner in surrogates},
+        "cells": described,
+        "asked": {runner.model.name: list(described) for runner in targets},
+        "notes": _notes(images, targets, surrogates, suite, cells),
+        "versions": [
+            {"robustvit": __version__, "python": platform.python_version(), **libraries}
+            | {"device": targets[0].device.type}
+        ],
+    }
+    return json.loads(json.dumps(manifest))  # as it will be read back, tuples as lists
+
+
+_CLEAN_CELL: dict[str, Any] = {
+    **{"attack": "none", "title": "Clean", "threat": "none", "figure": "robust", "parameters": {}},
+    **dict.fromkeys(("surrogate", "norm", "eps", "steps")),
+}
+
+
+def _describe_cell(cell: Cell, suite: Suite) -> dict[str, Any]:
+    attack = cell.attack
+    threat = "white-box" if attack.uses_gradient else "query"
+    return {
+        "attack": attack.name,
+        "title": attack.title,
+        "threat": "transfer" if cell.surrogate else threat,
+        "figure": suite.settings.transfer_figure if cell.surrogate else "robust",
+        "parameters": asdict(attack),
+        "surrogate": cell.surrogate,
+        "norm": attack.norm,
+        "eps": attack.bound,
+        "steps": attack.effort,
+    }
+
+
+def _describe_model(runner: Runner, images: ImageSet) -> dict[str, Any]:
+    model = runner.model
+    return {
+        "description": model.description,
+        "weights": model.weights_hash(),
+        "signature": runner.signature,
+        "preprocessing": asdict(model.preprocessing),
+        "input": str(model.preprocessing),
+        "classes": len(runner.classes),
+        "labels": digest(model_labels(images, runner.classes, model.name).tolist()),
+    }
+
+
+def _notes(
+    images: ImageSet,
+    targets: Sequence[Runner],
+    surrogates: Sequence[Runner],
+    suite: Suite,
+    cells: Sequence[Cell],
+) -> list[str]:
+    notes = [*images.notes, suite.settings.note]
+    for runner in (*targets, *surrogates):
+        name, model = runner.model.name, runner.model
+        if runner.gives_probabilities:
+            notes.append(f"{name} ends in a softmax, so the attacks used its logarithm.")
+        by_name = not images.numbered and not all(map(str.isdecimal, images.classes))
+        if is_placeholder(runner.classes) and by_name:
+            notes.append(
+                f"{name} has no class names, so the classes were numbered in sorted order."
+            )
+        if hasattr(model.network, "pretrained_cfg") and model.preprocessing.std == (1.0,):
+            notes.append(f"{name} is a timm network that was given [0,1] pixels, not normalised.")
+    for cell in cells:
+        if caveat := cell.attack.caveat(len(targets[0].classes)):
+            notes.append(f"{cell.attack.title}: {caveat}.")
+    return list(dict.fromkeys(filter(None, notes)))
+
+
+def identity(manifest: Manifest, models: Sequence[str], cells: Sequence[str]) -> str:
+    """A hash of all that decides these models' outcomes in these cells."""
+    described = manifest["surrogates"] | manifest["targets"]
+    return digest(
+        [manifest["data"]["fingerprint"], manifest["seed"], manifest["precision"]],
+        {name: [described[name][key] for key in MODEL_IDENTITY] for name in models},
+        {name: [manifest["cells"][name][key] for key in CELL_IDENTITY] for name in cells},
+    )
+
+
+def default_folder(suite: Suite, manifest: Manifest, reusable: bool) -> Path:
+    """The same command finds the same folder, and any other command another one."""
+    title = re.sub(r"[^\w.+-]+", "_", f"{suite.name}-{'+'.join(manifest['targets'])}")[:80]
+    if not reusable:
+        return Path("reports") / f"{title}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    models = [*manifest["targets"], *manifest["surrogates"]]
+    return Path("reports") / f"{title}-{identity(manifest, models, list(manifest['cells']))[:8]}"

@@ -1,0 +1,92 @@
+"""Find the models that transfer attacks are crafted on, fitting them where the classes are new."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from robustvit.data.label_spaces import imagenet_classes
+from robustvit.data.sources import Source
+from robustvit.engine.runner import Runner
+from robustvit.engine.suite import Cell, Suite
+from robustvit.errors import RobustvitError
+from robustvit.models.classifier import Classifier
+from robustvit.models.loading import Model, load, load_all
+from robustvit.models.registry import named_models
+from robustvit.training.start import LARGEST_SMALL_IMAGE
+from robustvit.training.surrogates import SMALL_SURROGATES, fit_surrogate
+
+SMALL_STAND_INS = {"vit-small": "small-vit", "resnet152": "small-resnet"}
+
+
+def choose_surrogates(
+    suite: Suite,
+    only: Sequence[str],
+    named: Sequence[Model],
+    targets: Sequence[Runner],
+    source: Source,
+    description: dict[str, Any],
+    progress: bool,
+    dry_run: bool,
+) -> tuple[list[Cell], list[Classifier]]:
+    """The cells to run, and the surrogates that they need."""
+    if not suite.transfer:
+        if named:
+            raise RobustvitError(f"--surrogate has no use: {suite.name} has no transfer cells")
+        return suite.cells((), only), []
+    target = targets[0]
+    is_imagenet = target.classes == imagenet_classes()
+    is_small = max(target.model.preprocessing.size) <= LARGEST_SMALL_IMAGE and not is_imagenet
+    defaults = [SMALL_STAND_INS.get(n, n) if is_small else n for n in suite.settings.surrogates]
+    if not (wanted := list(named) or defaults):
+        raise RobustvitError(f"{suite.name} has transfer cells; name a model with --surrogate")
+
+    # Names are enough for --only, so nothing is downloaded or fitted for a cell that is left out.
+    by_name: dict[str, Any] = {m: m for m in wanted if _is_stock(m)}
+    own = [m for m in wanted if not _is_stock(m)]
+    shape = {
+        "size": target.model.preprocessing.size,
+        "channels": target.model.preprocessing.channels,
+    }
+    in_memory = any(isinstance(model, nn.Module) for model in own)
+    by_name |= {m.name: m for m in load_all(own, **description | (shape if in_memory else {}))}
+    cells = suite.cells(list(by_name), only)
+    needed = list(dict.fromkeys(cell.surrogate for cell in cells if cell.surrogate))
+    if needed and any(set(other.classes) != set(target.classes) for other in targets):
+        raise RobustvitError(
+            "targets with different classes cannot share surrogates; run them apart"
+        )
+
+    surrogates = []
+    for name in needed:
+        model = by_name[name]
+        if _is_stock(model):
+            backbone = None if name in SMALL_SURROGATES else _download(name)
+            if backbone and is_imagenet:
+                model = backbone.variant(suite.settings.surrogate_preprocessing)
+            else:
+                model = fit_surrogate(
+                    name, backbone, target.model, source, target.device, progress, dry_run
+                )
+        if model.preprocessing.channels != shape["channels"] and shape["channels"] != 1:
+            raise RobustvitError(f"surrogate {name} and {target.model.name} differ in channels")
+        if model.weights_hash() in (other.model.weights_hash() for other in targets):
+            model.description += ", the same weights as a target, so not a black box for that one"
+        surrogates.append(model)
+    return cells, surrogates
+
+
+def _is_stock(model: Model) -> bool:
+    return isinstance(model, str) and (
+        model in SMALL_SURROGATES or model in named_models() or model.startswith("timm:")
+    )
+
+
+def _download(name: str) -> Classifier:
+    try:
+        return load(name)
+    except RobustvitError as error:
+        problem = str(error).rstrip(". ")
+        raise RobustvitError(
+            f"surrogate {name}: {problem}. Name another with --surrogate"
+        ) from error

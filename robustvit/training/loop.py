@@ -1,0 +1,219 @@
+"""The one training loop: step, validate, keep the best, and be ready to stop at any time."""
+
+import logging
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from robustvit.errors import RobustvitError
+from robustvit.models.checkpoint import Checkpoint
+from robustvit.progress import progress_bar
+from robustvit.training import history
+from robustvit.training.batches import Batches
+from robustvit.training.objectives.base import Measures
+from robustvit.training.scoring import score
+from robustvit.training.splits import TrainingData
+from robustvit.training.stepping import Learner
+
+log = logging.getLogger(__name__)
+SAVE_SECONDS = 300
+# Looking at the loss makes the host wait for a GPU, so there it is not done at every step.
+STEPS_BETWEEN_LOOKS = {"cpu": 1, "cuda": 20}
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Settings that change how fast a run goes, not what it learns."""
+
+    micro_batch: int
+    workers: int
+    progress: bool
+    tensorboard: str | Path | None
+
+
+class Loop:
+    """`checkpoint` holds the best weights so far. Its `training` entry holds the run's state."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        batches: Batches,
+        data: TrainingData,
+        checkpoint: Checkpoint,
+        out: Path,
+        machine: Machine,
+    ) -> None:
+        self.learner, self.batches, self.data = learner, batches, data
+        self.checkpoint, self.out, self.machine = checkpoint, out, machine
+        self.objective, self.ranks = learner.objective, learner.ranks
+        self.state = checkpoint.training
+        self.state |= {"steps": learner.schedule.steps} | {
+            key: self.state.get(key, first)
+            for key, first in (("step", 0), ("history", []), ("best", None))
+        }
+        # Training figures since the last validation: summed over ranks, and this rank's newest.
+        self.sums: dict[str, float] = {}
+        self.newest: Measures = {}
+        if resume := self.state.pop("resume", None):
+            learner.restore(resume)
+            self.sums = resume["sums"]
+        self.saved_at, self.saved_step = time.monotonic(), self.state["step"]
+        self.leads = self.ranks.rank == 0
+        self.board = None
+        if machine.tensorboard and self.leads:
+            self.board = history.open_tensorboard(machine.tensorboard, self.state["step"])
+
+    def run(self) -> Checkpoint:
+        device, steps = self.ranks.device, range(self.state["step"], self.state["steps"])
+        parts = self.batches.micro_batches(
+            self.ranks.rank, self.ranks.world, self.machine.micro_batch
+        )
+        every = self.learner.recipe.validate_every or self.batches.steps_per_epoch
+        if self.objective.validates_first and not self.state["history"]:
+            self._validate()
+        stream = self.batches.stream(steps, parts, self.machine.workers, device.type == "cuda")
+        with (
+            _polite_stop() as stop,
+            closing(stream),
+            progress_bar(len(steps), self.machine.progress and self.leads) as advance,
+        ):
+            self._save()  # claims the file, and finds a full disk before any work is done
+            for step in steps:
+                for name, value in self.learner.step(
+                    step, stream, len(parts), self.batches.size
+                ).items():
+                    self.newest[name] = self.newest.get(name, 0) + value
+                done = self.state["step"] = step + 1
+                advance(1, f"step {done} of {steps.stop}")
+                due = done % every == 0 or done == steps.stop
+                if due or done % STEPS_BETWEEN_LOOKS[device.type] == 0:
+                    self._look(due, stop.is_set())
+        return self._finish()
+
+    def _look(self, validate: bool, asked_to_stop: bool) -> None:
+        totals = self.ranks.total(torch.stack(list(self.newest.values()))).tolist()
+        if not all(map(math.isfinite, totals)):
+            raise self._diverged()
+        for name, value in zip(self.newest, totals, strict=True):
+            self.sums[name] = self.sums.get(name, 0.0) + value
+        self.newest = {}
+        stop, overdue = self.ranks.anyone(
+            asked_to_stop, time.monotonic() - self.saved_at > SAVE_SECONDS
+        )
+        if validate:
+            self._validate()
+        if validate or stop or overdue:
+            self._save()
+        if stop:
+            raise KeyboardInterrupt
+
+    def _diverged(self) -> RobustvitError:
+        return RobustvitError(
+            f"the loss is NaN or infinite by step {self.state['step']}; {self.out} keeps step "
+            f"{self.saved_step}. Try a lower learning_rate, with another --out"
+        )
+
+    def _validate(self) -> None:
+        step, rows, ema = self.state["step"], self.state["history"], self.learner.ema
+        measures = score(
+            self.objective,
+            self.data.validation,
+            self.ranks,
+            self.machine.micro_batch,
+            ema.module if ema else None,
+        )
+        figures = {name: float(value) for name, value in self.objective.tune(measures).items()}
+        if not all(map(math.isfinite, figures.values())):
+            raise self._diverged()
+        taken = step - (rows[-1]["step"] if rows else 0)
+        row = {"step": step, "epoch": step / self.batches.steps_per_epoch}
+        row["learning_rate"] = min(group["lr"] for group in self.learner.optimizer.param_groups)
+        row |= {f"train_{name}": total / taken for name, total in self.sums.items()}
+        row |= {f"val_{name}": value for name, value in figures.items()}
+        row |= (
+            history.chance_levels(self.objective.branches[0].places)
+            if self.objective.branches
+            else {}
+        )
+        rows.append(row)
+        self.sums = {}
+        # A tie goes to the later model, which has seen more.
+        value = round(figures[self.objective.chosen_by], 4)
+        if self.state["best"] is None or value >= self.state["best"]["value"]:
+            self.state["best"] = {"step": step, "figure": self.objective.chosen_by, "value": value}
+            self._keep_weights()
+        log.info("%s", history.describe(row))
+        if self.board:
+            for name, figure in row.items():
+                self.board.add_scalar(name, figure, step)
+            self.board.flush()
+
+    def _keep_weights(self) -> None:
+        ema = self.learner.ema
+        self.checkpoint = replace(
+            self.checkpoint,
+            model=_on_host(self.objective.model.network.state_dict()),
+            jigsaw=_on_host(self.objective.jigsaw_heads().state_dict() or None),
+            ema=_on_host(ema.module.state_dict()) if ema else None,
+        )
+
+    def _save(self) -> None:
+        if not all(weight.isfinite().all() for weight in self.objective.parameters()):
+            raise self._diverged()
+        if self.state["best"] is None:
+            self._keep_weights()
+        if self.leads:
+            resume = _on_host(self.learner.state()) | {"sums": self.sums}
+            replace(self.checkpoint, training=self.state | {"resume": resume}).save(self.out)
+            if self.state["history"]:
+                history.write_metrics(self.state["history"], self.out)
+        self.saved_at, self.saved_step = time.monotonic(), self.state["step"]
+
+    def _finish(self) -> Checkpoint:
+        """Score the chosen weights on the test split, once."""
+        self.objective.model.network.load_state_dict(self.checkpoint.model)
+        if self.checkpoint.jigsaw:
+            self.objective.jigsaw_heads().load_state_dict(self.checkpoint.jigsaw)
+        measures = score(self.objective, self.data.test, self.ranks, self.machine.micro_batch)
+        self.state["test"] = {name: float(v) for name, v in measures.items() if v.ndim == 0}
+        self.state["test"]["n"] = len(self.data.test)
+        if self.leads:
+            history.plot_curves(self.state["history"], self.out)
+            self.checkpoint.save(self.out)
+        if self.board:
+            self.board.close()
+        self.ranks.anyone(False)  # nobody reads the file before it is there
+        return self.checkpoint
+
+
+def _on_host(tree: Any) -> Any:
+    return tree_map_only(torch.Tensor, lambda value: value.detach().to("cpu", copy=True), tree)
+
+
+@contextmanager
+def _polite_stop() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM lets the step end and be saved. A second Ctrl-C does not."""
+    asked = threading.Event()
+
+    def handle(number: int, frame: object) -> None:
+        if asked.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        asked.set()
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield asked
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,24 @@
+"""The jigsaw task alone. It needs no labels."""
+
+from torch import Tensor
+
+from robustvit.training.batches import Batch
+from robustvit.training.networks import Start
+from robustvit.training.objectives.base import Measures, Objective
+from robustvit.training.recipe import Recipe
+
+
+class Pretext(Objective):
+    chosen_by = "jigsaw_accuracy"
+
+    def __init__(self, start: Start, recipe: Recipe) -> None:
+        super().__init__(start, recipe)
+        if hasattr(self.nets[0], "pos_embed") and not recipe.jigsaw_positions:
+            self.nets[0].pos_embed.requires_grad_(False)  # DDP waits for every trainable weight
+
+    def forward(self, batch: Batch) -> Measures:  # type: ignore[override]
+        measures = self.measure(batch.x, batch.label, batch.key)
+        return {"loss": measures["jigsaw_loss"], **measures}
+
+    def measure(self, x: Tensor, label: Tensor, key: Tensor) -> Measures:
+        return self.both_flows(0, x, key, classify=False)[1]

@@ -1,0 +1,61 @@
+"""AdamW and its schedule, as a recipe describes them."""
+
+from typing import Any
+
+import torch
+from timm.scheduler import CosineLRScheduler
+
+from robustvit.training.objectives.base import Objective
+from robustvit.training.recipe import Recipe
+
+
+def make_optimizer(objective: Objective, recipe: Recipe) -> torch.optim.AdamW:
+    heads = [objective.branches, *(net.get_classifier() for net in objective.nets)]
+    in_a_head = {id(weight) for head in heads for weight in head.parameters()}
+    undecayed = {name for net in objective.nets for name in getattr(net, "no_weight_decay", set)()}
+    groups: dict[tuple[float, float], list[Any]] = {}
+    for name, weight in objective.named_parameters():
+        exempt = weight.ndim <= 1 or any(name.endswith(f".{ending}") for ending in undecayed)
+        decay = 0.0 if exempt and not recipe.decay_everything else recipe.weight_decay
+        factor = recipe.head_rate_factor if id(weight) in in_a_head else 1.0
+        if weight.requires_grad:
+            groups.setdefault((decay, factor), []).append(weight)
+    return torch.optim.AdamW(
+        # timm's schedulers multiply each group's rate by its lr_scale.
+        [{"params": ws, "weight_decay": d, "lr_scale": f} for (d, f), ws in groups.items()],
+        lr=recipe.learning_rate * _scale(recipe),
+        betas=(recipe.betas[0], recipe.betas[1]),
+        fused=True,
+    )
+
+
+def _scale(recipe: Recipe) -> float:
+    return recipe.batch_size / recipe.rate_batch if recipe.rate_batch else 1.0
+
+
+class Schedule:
+    """Linear warm-up, then a cosine. The rate is a function of the step alone."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, recipe: Recipe, steps_per_epoch: int):
+        self.steps = recipe.steps or (recipe.epochs or 0) * steps_per_epoch
+        warmup = (
+            recipe.warmup_steps
+            or (recipe.warmup_epochs or 0) * steps_per_epoch
+            or round((recipe.warmup_share or 0) * self.steps)
+        )
+        self.by_epoch = recipe.schedule == "epoch"
+        self.tick = steps_per_epoch if self.by_epoch else 1
+        # A run cut far shorter than its recipe would otherwise never leave the warm-up.
+        warmup = min(warmup, self.steps // 5)
+        scale = _scale(recipe) if recipe.scale_all_rates else 1.0
+        self._cosine = CosineLRScheduler(
+            optimizer,
+            t_initial=-(-self.steps // self.tick),
+            lr_min=recipe.final_rate * scale,
+            warmup_t=warmup // self.tick,
+            warmup_lr_init=recipe.warmup_rate * scale,
+        )
+
+    def set(self, step: int) -> None:
+        # DeiT steps its schedule after each epoch, with that epoch's number, so it lags by one.
+        self._cosine.step(max(step // self.tick - self.by_epoch, 0))

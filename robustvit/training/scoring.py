@@ -1,0 +1,45 @@
+"""An objective's figures on held-out images."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from robustvit.attacks.randomness import key_of
+from robustvit.data.image_set import ImageSet
+from robustvit.data.label_spaces import model_labels
+from robustvit.data.stream import chunks
+from robustvit.training.objectives.base import Measures, Objective, percent
+from robustvit.training.ranks import Ranks
+
+
+def labels_for(images: ImageSet, classes: tuple[str, ...]) -> np.ndarray:
+    if not classes:  # the pretext task has none
+        return np.zeros(len(images), dtype=np.int64)
+    return model_labels(images, classes, "a model of this training split")
+
+
+@torch.no_grad()
+def score(
+    objective: Objective,
+    images: ImageSet,
+    ranks: Ranks,
+    batch_size: int,
+    ema: nn.Module | None = None,
+) -> Measures:
+    model = objective.model
+    labels = labels_for(images, model.classes)
+    mine = np.arange(len(images))[ranks.rank :: ranks.world]
+    # A rank without images still has to take part in the sums.
+    weight, mine = (1 / len(images), mine) if len(mine) else (0.0, np.arange(1))
+    sums: Measures = {}
+    objective.eval()
+    for rows, pixels in chunks(images, mine, model.preprocessing, batch_size):
+        x, label = pixels.to(ranks.device), torch.from_numpy(labels[rows]).to(ranks.device)
+        key = torch.tensor([key_of("score", row) for row in rows.tolist()], device=ranks.device)
+        measures = objective.measure(x, label, key)
+        if ema is not None and model.classes:
+            measures["ema_top1"] = percent(ema(model.normalize(x)).argmax(1) == label)
+        for name, value in measures.items():
+            sums[name] = sums.get(name, 0) + value.double() * len(rows) * weight
+    objective.train()
+    return {name: ranks.total(value) for name, value in sums.items()}
