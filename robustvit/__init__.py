@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from robustvit.errors import RobustvitError
 
 if TYPE_CHECKING:
-    from robustvit.evaluation import evaluate
+    from robustvit.evaluation.start import evaluate
     from robustvit.models.loading import load
     from robustvit.training.start import train
 
@@ -14,7 +14,7 @@ __version__ = "0.1.0"
 __all__ = ["RobustvitError", "evaluate", "load", "train"]
 
 # Imported on first use, so that `robustvit --help` does not wait for torch.
-_HOMES = {"evaluate": "evaluation", "load": "models.loading", "train": "training.start"}
+_HOMES = {"evaluate": "evaluation.start", "load": "models.loading", "train": "training.start"}
 
 
 def __getattr__(name: str) -> Any:

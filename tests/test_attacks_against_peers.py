@@ -1,7 +1,6 @@
 """Each attack against torchattacks or pyautoattack, on a model that is hard to fool."""
 
 from copy import deepcopy
-from dataclasses import dataclass
 
 import pyautoattack
 import pytest
@@ -77,26 +76,36 @@ def test_cw_follows_torchattacks_image_by_image():
     assert same[found.fooled].float().mean() > 0.8
 
 
-@dataclass(frozen=True, kw_only=True)
-class APGDFromClean(APGD):
-    def init(self, state, clean_logits):
-        start = dict.fromkeys(("x", "previous", "best"), state["clean"])
-        return super().init(state, clean_logits) | start
-
-
-def test_apgd_from_the_same_start_ends_at_pyautoattacks_image(problem):
-    model, x, y = problem
-    right = model(x).argmax(1) == y
-    x, y = x[right], y[right]
-    peer = APGDAttack(deepcopy(model).double(), eps=EPS, device="cpu")
+def test_apgd_from_the_same_start_takes_pyautoattacks_path(problem):
+    # In float64: over 100 steps, float32 rounding parts the peer even from itself.
+    model, x, y = deepcopy(problem[0]).double(), problem[1].double(), problem[2]
+    peer = APGDAttack(model, eps=EPS, device="cpu")
     peer.init_hyperparam(x)
-    _, robust, _, expected = peer.attack_single_run(x.double(), y, x_init=x.double())
-    found = run_attack(APGDFromClean(eps=EPS), model, x, y, transfer=True)
+    expected, robust, _, _ = peer.attack_single_run(x, y, x_init=x)
+
+    attack, fooled = APGD(eps=EPS), torch.zeros(len(x), dtype=torch.bool)
+    state = {"clean": x, "label": y, "key": y, "age": 0 * y}
+    state |= attack.init(state, None) | dict.fromkeys(("x", "previous", "best"), x)
+    for _ in range(attack.last_age + 1):
+        point = state["x"].detach().requires_grad_()
+        logits = model(point)
+        loss = attack.loss(logits, state)
+        fooled |= logits.argmax(1) != y
+        gradient = torch.autograd.grad(loss.sum(), point)[0]
+        state |= attack.step(state, loss.detach(), gradient) | {"age": state["age"] + 1}
     assert 0.2 < robust.float().mean() < 0.8
-    assert torch.equal(found.fooled, ~robust)
-    assert torch.equal(found.image[robust], x[robust])
-    same = (found.image - expected).flatten(1).abs().amax(1) < 1e-3
-    assert same[~robust].float().mean() > 0.9
+    assert torch.equal(fooled, ~robust)
+    same = (state["best"] - expected).flatten(1).abs().amax(1) < 1e-3
+    print(same.float().mean())
+    assert same.float().mean() > 0.95
+
+
+def test_apgd_for_transfer_returns_a_mistake_or_the_clean_image(problem):
+    model, x, y = problem
+    found = run_attack(APGD(eps=EPS), model, x, y, transfer=True)
+    assert torch.equal(fooled_by(found.image, model, x, y), found.fooled)
+    assert torch.equal(found.image[~found.fooled], x[~found.fooled])
+    assert (found.passes[model(x).argmax(1) == y] == 101).all()
 
 
 def test_fab_is_pyautoattacks(problem):

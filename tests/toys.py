@@ -1,10 +1,15 @@
 """Small models and data that the tests share."""
 
+import os
+import signal
 from functools import cache
+from itertools import count
 
+import numpy as np
 import pyarrow.parquet as pq
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -14,6 +19,7 @@ from robustvit.engine.rows import clean_pass, regrouped
 from robustvit.engine.runner import Runner, borrowed
 from robustvit.engine.search import search
 from robustvit.models.classifier import Classifier
+from robustvit.results import outcomes
 
 CPU = torch.device("cpu")
 
@@ -49,14 +55,18 @@ def digits():
     return (x * 245 + 5).round() / 255, torch.tensor(data.target)
 
 
+def mlp():
+    layers = (nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 10))
+    return nn.Sequential(nn.Flatten(), *layers)
+
+
 @cache
 def hard_model():
     """A network trained against FGSM at 0.1, which leaves a good share robust at 0.15."""
     x, y = (values[:1300] for values in digits())
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        layers = (nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 10))
-        model = nn.Sequential(nn.Flatten(), *layers)
+        model = mlp()
         optimizer = torch.optim.Adam(model.parameters(), 5e-3)
         for _ in range(500):
             rows = torch.randint(len(x), (128,))
@@ -112,3 +122,41 @@ def verdicts(folder):
     return [
         (r["target"], r["cell"], r["image"], r["robust"], r["passes"]) for r in outcome_rows(folder)
     ]
+
+
+def finish(process):
+    output, _ = process.communicate(timeout=240)
+    assert process.returncode == 0, output
+    return output
+
+
+def picture(path, seed=0, size=(8, 8), mode="RGB", **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8)
+    Image.fromarray(pixels).convert(mode).save(path, **options)
+    return path
+
+
+def digit_folders(root, rows, names=tuple("0123456789")):
+    x, y = digits()
+    for row in rows:
+        path = root / names[y[row]] / f"{row}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((x[row, 0] * 255).round().byte().numpy()).save(path)
+    return root
+
+
+def mortal_model():
+    """weights.pt, in a process that is killed after KILL_AFTER passes if it is KILL_RANK."""
+    passes = count()
+    doomed = os.environ.get("RANK", "0") == os.environ.get("KILL_RANK")
+    outcomes.SHARD_SECONDS = 0
+
+    def tick(x):
+        if doomed and next(passes) == int(os.environ["KILL_AFTER"]):
+            os.kill(os.getpid(), getattr(signal, os.environ.get("KILL_WITH", "SIGKILL")))
+        return x
+
+    network = mlp()
+    network.load_state_dict(torch.load("weights.pt", weights_only=True))
+    return Then(network, before=tick)

@@ -39,7 +39,7 @@ from robustvit.cli import options
 def attack(**settings: Any) -> None:
     """Measure accuracy under a suite of attacks."""
     from robustvit.devices import rank_and_world
-    from robustvit.evaluation import evaluate
+    from robustvit.evaluation.start import evaluate
     from robustvit.report.terminal import print_summary
 
     summary = evaluate(progress=True, **settings)

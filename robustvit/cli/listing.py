@@ -18,7 +18,7 @@ def listing() -> None:
                 None,
                 [
                     entry.timm or "downloaded by hand",
-                    entry.top1 and f"top-1 {entry.top1}",
+                    f"top-1 {entry.top1}" if entry.top1 else "",
                     entry.about,
                 ],
             )

@@ -7,7 +7,10 @@ from robustvit.cli.train import as_keywords, training_options
 
 
 def _numbers(context: click.Context, option: click.Parameter, text: str) -> list[float]:
-    return [click.FLOAT.convert(part, option, context) for part in text.split(",")]
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"{text} is not a list such as 0.5,1,2") from None
 
 
 @click.command()

@@ -39,6 +39,11 @@ class Preprocessing:
             raise ValueError("mean and std are on the [0,1] pixel scale, and std is above 0")
 
     @property
+    def values(self) -> int:
+        """The number of values in one input."""
+        return self.channels * self.size[0] * self.size[1]
+
+    @property
     def geometry(self) -> "Preprocessing":
         """All but the normalisation: models that share it see the very same pixels."""
         return replace(self, mean=(0.0,), std=(1.0,))

@@ -13,6 +13,10 @@ from robustvit.progress import duration
 LEAST_WORK_FOR_COMPILING = 2_000_000
 
 
+def repays_compiling(run: Run) -> bool:
+    return run.runners[0].device.type == "cuda" and run.work_left() >= LEAST_WORK_FOR_COMPILING
+
+
 def seconds_per_pass(runner: Runner, precision: str, gradient: bool) -> float:
     geometry = runner.model.preprocessing
     x = torch.rand(runner.batch_size, geometry.channels, *geometry.size, device=runner.device)

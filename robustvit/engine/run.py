@@ -68,8 +68,7 @@ def by_geometry(targets: Sequence[Runner]) -> list[tuple[Runner, ...]]:
 
 
 def _chunk_size(target: Runner) -> int:
-    geometry = target.model.preprocessing
-    image_bytes = 4 * geometry.channels * geometry.size[0] * geometry.size[1]
+    image_bytes = 4 * target.model.preprocessing.values
     wanted = target.batch_size * CHUNK_BATCHES[target.device.type]
     return max(min(wanted, MOST_CHUNK_BYTES // image_bytes), 1)
 

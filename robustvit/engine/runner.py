@@ -1,7 +1,7 @@
 """The model wrapper: it owns precision, compilation, batch size and pass counts."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -15,7 +15,7 @@ from robustvit.models.classifier import Classifier, device_of
 from robustvit.models.loading import classes_for
 from robustvit.models.shortcuts import body_and_head
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # Lifts small gradients above fp16's floor. A power of two, so that fp32 is unchanged by it.
 GRADIENT_SCALE = 256.0
 CPU_ACTIVATION_BYTES = 256 << 20
@@ -112,7 +112,8 @@ class Runner:
             x = F.interpolate(x, size, mode="bilinear", antialias=True)
         body, head = self._parts or (self.model.network, None)
         x = self.model.normalize(x)
-        with torch.autocast(self.device.type, DTYPES[precision], enabled=precision != "fp32"):
+        reduced = precision != "fp32"
+        with torch.autocast(self.device.type, DTYPES[precision]) if reduced else nullcontext():
             output = body(x)
         output = output.float() if head is None else head(output.float())
         # The logarithm undoes a final softmax, up to a shift that no loss notices.

@@ -35,7 +35,7 @@ class Scheduler:
         while len(waiting) or state:
             room = self.runner.batch_size - (len(state["row"]) if state else 0)
             if room > 0 and len(waiting):
-                fresh, waiting = self._admit(rows, waiting[:room]), waiting[room:]
+                fresh, waiting = self.admit(rows, waiting[:room]), waiting[room:]
                 state = {k: torch.cat([state[k], v]) for k, v in fresh.items()} if state else fresh
             else:
                 anyone_moves = bool((state["age"] < self.attack.last_age).any())
@@ -50,7 +50,7 @@ class Scheduler:
                     {key: value[staying] for key, value in state.items()} if len(staying) else {}
                 )
 
-    def _admit(self, rows: Rows, chosen: Tensor) -> State:
+    def admit(self, rows: Rows, chosen: Tensor) -> State:
         zeros = torch.zeros_like(chosen)
         state = {
             "row": chosen,

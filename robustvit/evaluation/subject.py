@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from robustvit.data.image_set import ImageSet
 from robustvit.data.sources import Source
 from robustvit.data.stream import fingerprint
 from robustvit.errors import RobustvitError
 from robustvit.models.classifier import Classifier
+from robustvit.models.loading import Model
 
 
 def choose_images(source: Source, split: str | None, targets: Sequence[Classifier]) -> ImageSet:
@@ -55,9 +56,14 @@ def _held_out(images: ImageSet, source: Source, trained_on: dict[str, Any]) -> I
     return subset if is_same else None
 
 
-def shape_of_tensors(images: ImageSet) -> dict[str, Any]:
-    """A Dataset that yields tensors has already chosen a module's input shape."""
-    first = images.read(0)
-    if isinstance(first, Tensor):
-        return {"channels": first.shape[0], "size": tuple(first.shape[1:])}
-    return {}
+def fitted_to_tensors(
+    model: Classifier, given: Model, images: ImageSet, description: dict[str, Any]
+) -> Classifier:
+    """A Dataset that yields tensors has already chosen the input shape of a plain module."""
+    is_plain = isinstance(given, nn.Module) and not isinstance(given, Classifier)
+    if not is_plain or not isinstance(first := images.read(0), Tensor):
+        return model
+    shape = {"channels": first.shape[0], "size": tuple(first.shape[1:])}
+    return model.variant(
+        {key: value for key, value in shape.items() if description.get(key) is None}
+    )

@@ -42,7 +42,7 @@ def choose_surrogates(
         raise RobustvitError(f"{suite.name} has transfer cells; name a model with --surrogate")
 
     # Names are enough for --only, so nothing is downloaded or fitted for a cell that is left out.
-    by_name: dict[str, Any] = {m: m for m in wanted if _is_stock(m)}
+    by_name: dict[str, Any] = {str(m): m for m in wanted if _is_stock(m)}
     own = [m for m in wanted if not _is_stock(m)]
     shape = {
         "size": target.model.preprocessing.size,

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from timm.layers import Attention
 from timm.models.resnet import ResNet
 from timm.models.swin_transformer import SwinTransformer
@@ -18,15 +17,18 @@ Function = Callable[[Tensor], Tensor]
 
 def body_and_head(network: Any) -> tuple[Function, Function] | None:
     """The network in two parts, so that the head can stay in fp32. None if it is unknown."""
-    if any(
-        m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in network.modules()
-    ):
+    if any(map(_is_altered, network.modules())):
         return None
     if type(network) in (VisionTransformer, SwinTransformer):
         return partial(features, network), network.forward_head
     if type(network) is ResNet:
         return _folded_resnet(network), network.forward_head
     return None
+
+
+def _is_altered(module: nn.Module) -> bool:
+    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks)
+    return any(hooks) or any(name.startswith("forward") for name in vars(module))
 
 
 def _reads_class_token_only(vit: Any) -> bool:
@@ -37,6 +39,7 @@ def _reads_class_token_only(vit: Any) -> bool:
         and type(last) is Block
         and type(last.attn) is Attention
         and type(last.attn.qkv) is nn.Linear
+        and type(last.attn.q_norm) is type(last.attn.k_norm) is nn.Identity
         and getattr(last.attn, "gate", None) is None
     )
 
@@ -59,18 +62,21 @@ def features_of_patches(vit: Any, patches: Tensor) -> Tensor:
 
 
 def _class_token_through(block: Any, tokens: Tensor) -> Tensor:
-    """The head reads one token, so the last block needs only that token's query and MLP."""
+    """The head reads one token, so the last block needs only that token's query and MLP.
+
+    With a single query, keys and values need not be projected either: the query is carried back
+    through the keys' weights, and the values' weights are applied after the tokens are averaged.
+    """
     attention, normed = block.attn, block.norm1(tokens)
-    width = attention.num_heads * attention.head_dim
-    weight, bias = attention.qkv.weight, attention.qkv.bias
-    query = F.linear(normed[:, :1], weight[:width], None if bias is None else bias[:width])
-    keys_values = F.linear(normed, weight[width:], None if bias is None else bias[width:])
-    query, key, value = (
-        part.unflatten(2, (attention.num_heads, -1)).transpose(1, 2)
-        for part in (query, *keys_values.chunk(2, dim=2))
-    )
-    mixed = F.scaled_dot_product_attention(attention.q_norm(query), attention.k_norm(key), value)
-    mixed = attention.proj(attention.norm(mixed.transpose(1, 2).flatten(2)))
+    to_query, to_key, to_value = attention.qkv.weight.unflatten(0, (3, attention.num_heads, -1))
+    query = torch.einsum("bd,hed->bhe", normed[:, 0], to_query)
+    query_bias, value_bias = 0, 0
+    if attention.qkv.bias is not None:  # the keys' bias cancels in the softmax
+        query_bias, _, value_bias = attention.qkv.bias.view(3, attention.num_heads, -1)
+    probe = torch.einsum("bhe,hed->bhd", (query + query_bias) * attention.scale, to_key)
+    averaged = (probe @ normed.mT).softmax(2) @ normed
+    mixed = torch.einsum("bhd,hed->bhe", averaged, to_value) + value_bias
+    mixed = attention.proj(attention.norm(mixed.flatten(1)[:, None]))
     token = tokens[:, :1] + block.drop_path1(block.ls1(mixed))
     return token + block.drop_path2(block.ls2(block.mlp(block.norm2(token))))
 

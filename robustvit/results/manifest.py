@@ -62,8 +62,8 @@ def conflict(old: Manifest, new: Manifest) -> str | None:
             if changed := [key for key in keys if before[key] != after[key]]:
                 return f"other {changed[0]} for {name}"
             # Code can change a model without touching its weights. Devices differ only slightly.
-            outputs = [np.array(entry.get("signature", [0.0])) for entry in (before, after)]
-            if not np.allclose(*outputs, rtol=0, atol=1e-3 * np.abs(outputs[0]).max()):
+            then, now = (np.array(entry.get("signature", [0.0])) for entry in (before, after))
+            if then.shape != now.shape or np.abs(then - now).max() > 1e-3 * np.abs(then).max():
                 return f"a {name} that gave other outputs"
     return None
 

@@ -6,7 +6,7 @@ from scipy.stats import binomtest
 def interval(correct: int, n: int) -> tuple[float, float]:
     """Wilson's 95% interval, in percent."""
     low, high = binomtest(correct, n).proportion_ci(0.95, method="wilson")
-    return 100 * low, 100 * high
+    return 100 * float(low), 100 * float(high)
 
 
 def accuracy_text(percent: float, n: int) -> str:

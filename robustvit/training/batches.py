@@ -27,7 +27,7 @@ from robustvit.data.stream import load_pixels
 from robustvit.errors import RobustvitError
 from robustvit.training.recipe import Recipe
 
-MOST_CACHED_PIXELS = 1 << 28
+MOST_CACHED_VALUES = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,7 @@ class Batches(Dataset):
         self.size = self.units * recipe.batch_multiple
         self.steps_per_epoch = len(images) // self.size
         self.cached = None
-        pixels = len(images) * shape.channels * shape.size[0] * shape.size[1]
-        if recipe.augment != "crop" and pixels <= MOST_CACHED_PIXELS:
+        if recipe.augment != "crop" and len(images) * shape.values <= MOST_CACHED_VALUES:
             self.cached = load_pixels(images, np.arange(len(images)), shape)
         self.mean, self.std = (torch.tensor(v).view(-1, 1, 1) for v in (shape.mean, shape.std))
         try:

@@ -28,7 +28,8 @@ def describe(row: Row) -> str:
         "val_top1": "validation top-1 {val_top1:.1f}%",
         "val_pgd_top1": "under PGD {val_pgd_top1:.1f}%",
         "val_kept_features": "with {val_kept_features:.0f} features",
-        "train_jigsaw_loss": "jigsaw loss {train_jigsaw_loss:.2f} (chance {jigsaw_loss_chance:.2f})",
+        "train_jigsaw_loss": "jigsaw loss {train_jigsaw_loss:.2f} "
+        "(chance {jigsaw_loss_chance:.2f})",
         "train_jigsaw_accuracy": "placed {train_jigsaw_accuracy:.1f}% "
         "(chance {jigsaw_accuracy_chance:.1f}%)",
     }

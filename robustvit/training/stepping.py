@@ -44,6 +44,7 @@ class Learner:
         """Learn from the next `parts` micro-batches: this rank's share of `whole` images."""
         device = self.ranks.device
         self.schedule.set(step)
+        step_key, progress = key_of(self.seed, step), (step + 1) / self.schedule.steps
         sums: Measures = {}
         for part, batch in enumerate(islice(batches, parts), 1):
             self._seed_dropout(key_of(self.seed, step, int(batch.key[0])))
@@ -51,7 +52,7 @@ class Learner:
             quiet = self._shared.no_sync if self.ranks.world > 1 and part < parts else nullcontext
             with quiet():
                 with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
-                    inputs = self.objective.prepare(batch.to(device), key_of(self.seed, step))
+                    inputs = self.objective.prepare(batch.to(device), step_key, progress)
                 # A second autocast, because the first may have cached weights without gradients.
                 with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
                     measures = self._forward(*inputs)

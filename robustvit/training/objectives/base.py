@@ -38,8 +38,11 @@ class Objective(nn.Module, ABC):
                     branch.head.load_state_dict(inherited)
                 self.branches.append(branch)
 
-    def prepare(self, batch: Batch, step_key: int) -> tuple[Any, ...]:
-        """The arguments of `forward`. Runs outside DDP and compilation, and trains nothing."""
+    def prepare(self, batch: Batch, step_key: int, progress: float) -> tuple[Any, ...]:
+        """The arguments of `forward`, `progress` of the way through the run.
+
+        It runs outside DDP and compilation, and trains nothing.
+        """
         return (batch,)
 
     @abstractmethod

@@ -28,7 +28,7 @@ class CoTeaching(Objective):
     def _kept(self) -> Any:
         return self.model.network.kept_features
 
-    def prepare(self, batch: Batch, step_key: int) -> tuple[Any, ...]:
+    def prepare(self, batch: Batch, step_key: int, progress: float) -> tuple[Any, ...]:
         self.eval()
         picks = []
         halves = torch.arange(len(batch), device=batch.x.device).chunk(2)

@@ -15,6 +15,8 @@ from robustvit.training.objectives.base import Measures, Objective, percent
 from robustvit.training.recipe import Recipe
 
 VALIDATION_ATTACK_STEPS = 10
+# A new ViT that meets the whole budget at once may never learn, so the budget grows at first.
+RAMP_SHARE = 0.3
 
 
 class Supervised(Objective):
@@ -23,20 +25,26 @@ class Supervised(Objective):
         if recipe.adversarial:
             self.chosen_by = "pgd_top1"
 
-    def prepare(self, batch: Batch, step_key: int) -> tuple[Any, ...]:
+    def prepare(self, batch: Batch, step_key: int, progress: float) -> tuple[Any, ...]:
         if not self.recipe.adversarial:
             return (batch,)
         self.eval()
         # A mixed image is attacked away from the class that it mostly shows.
+        label, eps = batch.target.argmax(1), self.recipe.adversarial * min(progress / RAMP_SHARE, 1)
         x = self._attacked(
-            batch.x.clamp(0, 1), batch.target.argmax(1), batch.key, self.recipe.adversarial_steps
+            batch.x.clamp(0, 1), label, batch.key, eps, self.recipe.adversarial_steps
         )
         self.train()
         return (replace(batch, x=x),)
 
-    def _attacked(self, clean: Tensor, label: Tensor, key: Tensor, steps: int) -> Tensor:
-        eps = self.recipe.adversarial or PixelDistance(0)
-        attack = PGD(eps=eps, steps=steps, step_size=PixelDistance(min(2.5 / steps, 1.25) * eps))
+    def _attacked(
+        self, clean: Tensor, label: Tensor, key: Tensor, eps: float, steps: int
+    ) -> Tensor:
+        attack = PGD(
+            eps=PixelDistance(eps),
+            steps=steps,
+            step_size=PixelDistance(min(2.5 / steps, 1.25) * eps),
+        )
         state = {"clean": clean, "label": label, "key": key, "age": torch.zeros_like(key)}
         state |= attack.init(state, torch.empty(0))
         for _ in range(steps):
@@ -62,6 +70,8 @@ class Supervised(Objective):
         right = logits.argmax(1) == label
         measures = {"top1": percent(right), "class_loss": F.cross_entropy(logits, label), **jigsaw}
         if self.recipe.adversarial:
-            attacked = self._attacked(x, label, key, VALIDATION_ATTACK_STEPS)
+            attacked = self._attacked(
+                x, label, key, self.recipe.adversarial, VALIDATION_ATTACK_STEPS
+            )
             measures["pgd_top1"] = percent(right & (self.model(attacked).argmax(1) == label))
         return measures

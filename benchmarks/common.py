@@ -1,0 +1,35 @@
+"""What the benchmarks share: a clock that waits for the GPU, and a Markdown table."""
+
+import os
+import platform
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from robustvit.report.formats import markdown_table
+from robustvit.report.tables import Table
+
+
+def seconds(work: Callable[[], object]) -> float:
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    wait()
+    started = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - started
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = (line.split(": ")[1] for line in lines if line.startswith("model name"))
+    return f"{os.cpu_count()} cores of {next(names, platform.machine())}, torch {torch.__version__}"
+
+
+def print_table(header: list[str], rows: list[list[object]], labels: int = 1) -> None:
+    table = Table("", header, [[str(cell) for cell in row] for row in rows], labels)
+    print("\n".join(markdown_table(table)), end="\n\n", flush=True)

@@ -1,0 +1,95 @@
+"""Time a training step of DeiT-S: a bare timm loop, ours, and ours with the jigsaw branch.
+
+    python benchmarks/training_step.py [--data imagenet-folders]
+
+The three take turns, and each one's median counts. On a GPU the bare loop is eager bf16 and ours
+is compiled. With --data it also times the loader with ImageNet's augmentation.
+"""
+
+import os
+from statistics import median
+
+import click
+import numpy as np
+import timm
+import torch
+import torch.nn.functional as F
+from common import hardware, print_table, seconds
+
+from robustvit.data.label_spaces import imagenet_classes
+from robustvit.data.preprocessing import Preprocessing
+from robustvit.data.sources import Source
+from robustvit.devices import choose_device
+from robustvit.training.batches import Batch, Batches
+from robustvit.training.networks import starting_point
+from robustvit.training.objectives import make_objective
+from robustvit.training.ranks import Ranks
+from robustvit.training.recipe import read_recipe
+from robustvit.training.stepping import Learner
+
+
+def bare_step(batch: Batch, device: torch.device):
+    model = timm.create_model("deit_small_patch16_224", drop_path_rate=0.1).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-6, weight_decay=0.05)
+
+    def step() -> None:
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            loss = F.cross_entropy(model(batch.x.to(device)), batch.target.to(device))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def our_step(batch: Batch, device: torch.device, jigsaw: bool):
+    # Without EMA, which the bare loop lacks too.
+    recipe = read_recipe("imagenet-small", {"jigsaw": jigsaw, "ema_decay": None})
+    objective = make_objective(
+        starting_point(recipe, imagenet_classes(), (3, 224, 224), ()), recipe
+    )
+    on_gpu = device.type == "cuda"
+    learner = Learner(objective, Ranks(device), 1000, seed=0, bf16=on_gpu, compiled=on_gpu)
+    return lambda: learner.step(0, iter([batch]), 1, len(batch))
+
+
+def loader_rate(data: str, workers: int) -> float:
+    images = Source(data).open()
+    recipe = read_recipe("imagenet-small", {"batch_size": 32})
+    batches = Batches(images, images.targets, len(images.classes), Preprocessing(), recipe, seed=0)
+    steps = range(16 * max(workers, 1))
+    stream = batches.stream(steps, [np.arange(batches.units)], workers, pin=False)
+    next(stream)  # the workers have started
+    return (len(steps) - 1) * batches.size / seconds(lambda: list(map(len, stream)))
+
+
+@click.command(help=__doc__)
+@click.option("--data", help="Photographs for the loader.")
+@click.option("--device")
+@click.option("--rounds", default=5)
+def main(data: str | None, device: str | None, rounds: int) -> None:
+    where = choose_device(device)
+    size = 128 if where.type == "cuda" else 16
+    label = torch.arange(size)
+    batch = Batch(torch.rand(size, 3, 224, 224), label, F.one_hot(label, 1000).float(), label)
+    batch = batch.pin_memory() if where.type == "cuda" else batch
+    steps = {
+        "bare timm loop": bare_step(batch, where),
+        "plain": our_step(batch, where, jigsaw=False),
+        "jigsaw, γ = 0.5": our_step(batch, where, jigsaw=True),
+    }
+    times = np.array([[seconds(step) for step in steps.values()] for _ in range(rounds + 1)])[1:]
+    typical = [median(column) for column in times.T]
+    print(f"{hardware(where)}; batches of {size}\n")
+    rows = [
+        [name, f"{size / t:.2f}", f"{t / typical[1]:.2f}"]
+        for name, t in zip(steps, typical, strict=True)
+    ]
+    if data:
+        workers = min((os.cpu_count() or 1) - 1, 16) if where.type == "cuda" else 0
+        rows.append([f"loader alone, {workers} workers", f"{loader_rate(data, workers):.0f}", "–"])
+    print_table(["Step", "Images a second", "Time, of plain"], rows)
+
+
+if __name__ == "__main__":
+    main()

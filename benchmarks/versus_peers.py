@@ -1,0 +1,276 @@
+"""Time robustvit and its peers in turn, on the same model and photographs.
+
+    python benchmarks/versus_peers.py --data nips2017
+
+Each contender runs in a fresh process. Its time includes decoding, and leaves out imports and
+loading the weights.
+"""
+
+import multiprocessing
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from unittest.mock import patch
+
+import click
+import numpy as np
+import torch
+from common import hardware, print_table, seconds
+from peers import PEERS
+from torch import Tensor, nn
+
+import robustvit
+from robustvit.data.image_set import ImageSet
+from robustvit.data.label_spaces import model_labels
+from robustvit.data.sources import Source
+from robustvit.data.stream import load_pixels
+from robustvit.devices import choose_device
+from robustvit.engine.suite import Cell, read_suites
+from robustvit.evaluation import start
+from robustvit.models.classifier import Classifier
+from robustvit.models.loading import load_all
+
+SUITES = list(PEERS)
+# Photographs for each suite, chosen so that the whole benchmark stays short.
+PHOTOGRAPHS = {"cpu": (16, 8, 8, 4), "cuda": (128, 64, 64, 32)}
+# On a GPU we are timed on this many images, the same photographs over again: it takes a
+# stream to keep a batch full. Times are compared for one image.
+STREAM_LENGTHS = (8192, 8192, 2048, 1024)
+BATCH_SIZES = {"cpu": (2, 4, 8, 16), "cuda": (32, 64, 128, 256)}
+
+
+@dataclass(frozen=True)
+class Setup:
+    data: str
+    models: tuple[str, ...]  # the target, then the surrogates
+    arch: str | None
+    device: torch.device
+    suite: str = ""
+    photographs: int = 0
+
+    def load(self) -> list[Classifier]:
+        return [
+            m.requires_grad_(False).to(self.device) for m in load_all(self.models, arch=self.arch)
+        ]
+
+    def images(self, length: int = 0) -> ImageSet:
+        chosen = Source(self.data).open().sample(self.photographs, seed=0)
+        if length <= len(chosen):
+            return chosen
+        repeated = chosen.subset(np.arange(length) % len(chosen))
+        return replace(repeated, names=[f"{at}-{name}" for at, name in enumerate(repeated.names)])
+
+    def cells(self, models: list[Classifier]) -> list[Cell]:
+        return read_suites([self.suite]).cells([model.name for model in models[1:]])
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    images: int
+    passes: dict[str, tuple[int, int]]  # for each model: forward, and of those with a gradient
+    accuracy: dict[str, float]
+    peak_bytes: int
+
+    def per_image(self, total: float) -> float:
+        return total / self.images
+
+
+def peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+class Counted(nn.Module):
+    def __init__(self, model: Classifier, autocast: bool) -> None:
+        super().__init__()
+        self.model, self.autocast, self.passes = model, autocast, [0, 0]
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, torch.float16, enabled=self.autocast):
+            logits = self.model(x).float()
+        self.passes[0] += len(x)
+        if logits.requires_grad:
+            logits.register_hook(self._count_gradient)
+        return logits
+
+    def _count_gradient(self, gradient: Tensor) -> None:
+        self.passes[1] += len(gradient)
+
+
+def bare_passes(setup: Setup) -> dict[tuple[str, bool], tuple[float, int]]:
+    """For each model, without and with a gradient: the best time for a pass, and its batch."""
+    best = {}
+    for model in setup.load():
+        bare = Counted(model, autocast=setup.device.type == "cuda")
+        for gradient in (False, True):
+            times = []
+            for size in BATCH_SIZES[setup.device.type]:
+                x = torch.rand(size, 3, *model.preprocessing.size, device=setup.device)
+
+                def one_pass(
+                    x: Tensor = x, gradient: bool = gradient, bare: Counted = bare
+                ) -> None:
+                    logits = bare(x.requires_grad_(gradient))
+                    if gradient:
+                        torch.autograd.grad(logits.sum(), x)
+
+                times.append((min(seconds(one_pass) for _ in range(3)) / size, size))
+            best[model.name, gradient] = min(times)
+    return best
+
+
+def time_ours(setup: Setup, length: int) -> Timing:
+    models, images, runs = setup.load(), setup.images(length), []
+    real_execute = start.execute
+
+    def execute(run, progress):  # counts from here, so that only needed passes set the limit
+        for runner in run.runners:
+            runner.forward_passes = runner.backward_passes = 0
+        runs.extend([run, real_execute(run, progress)])
+        return runs[-1]
+
+    surrogates = models[1:] if setup.suite == "blackbox-transfer" else []
+    with tempfile.TemporaryDirectory() as out, patch.object(start, "execute", execute):
+        options = {"surrogates": surrogates, "device": setup.device, "out": out}
+        took = seconds(lambda: robustvit.evaluate(models[0], images, setup.suite, **options))
+    run, summary = runs
+    passes = {r.model.name: (r.forward_passes, r.backward_passes) for r in run.runners}
+    accuracy = {row.cell: row.accuracy for row in summary.rows}
+    return Timing(took, len(images), passes, accuracy, peak_bytes(setup.device))
+
+
+def time_peer(setup: Setup, name: str, bare: dict, autocast: bool) -> Timing:
+    torch.manual_seed(0)
+    loaded, images = setup.load(), setup.images()
+    models = {model.name: Counted(model, autocast).eval() for model in loaded}
+    target, accuracy = loaded[0], {}
+    crafts = {
+        cell: PEERS[setup.suite][name](models[cell.surrogate or target.name], cell.attack)
+        for cell in setup.cells(loaded)
+    }
+
+    def evaluate() -> None:
+        x = load_pixels(images, np.arange(len(images)), target.preprocessing).to(setup.device)
+        y = torch.from_numpy(model_labels(images, target.classes, target.name)).to(setup.device)
+
+        def right(images: Tensor) -> Tensor:
+            parts = images.detach().split(bare[target.name, False][1])
+            return torch.cat([models[target.name](part).argmax(1) for part in parts]) == y
+
+        clean = right(x)
+        accuracy["clean"] = 100 * clean.float().mean().item()
+        for cell, craft in crafts.items():
+            size = bare[cell.surrogate or target.name, cell.attack.uses_gradient][1]
+            crafted = torch.cat(
+                [craft(*pair) for pair in zip(x.split(size), y.split(size), strict=True)]
+            )
+            accuracy[cell.id] = 100 * (clean & right(crafted)).float().mean().item()
+
+    took = seconds(evaluate)
+    passes = {key: (model.passes[0], model.passes[1]) for key, model in models.items()}
+    return Timing(took, len(images), passes, accuracy, peak_bytes(setup.device))
+
+
+def in_a_fresh_process(function, *arguments):
+    # The server has the libraries imported, and has never touched a GPU.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["__main__"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def report(suite: str, timings: dict[str, Timing], bare: dict) -> list[object]:
+    ours = timings["robustvit"]
+    print(f"### {suite}\n")
+    rows = [
+        [
+            name,
+            timing.images,
+            f"{timing.seconds:.1f}",
+            *(
+                f"{timing.per_image(sum(p[at] for p in timing.passes.values())):.1f}"
+                for at in (0, 1)
+            ),
+            f"{timing.peak_bytes / 2**20:.0f}",
+            f"{timing.per_image(timing.seconds) / ours.per_image(ours.seconds):.2f}",
+        ]
+        for name, timing in timings.items()
+    ]
+    header = [
+        "Contender",
+        "Images",
+        "Seconds",
+        "Forward passes an image",
+        "With a gradient",
+        "Peak MiB",
+        "Times ours",
+    ]
+    print_table(header, rows)
+    accuracies = [
+        [cell, *(f"{t.accuracy[cell]:.1f}" for t in timings.values())] for cell in ours.accuracy
+    ]
+    print_table(["Accuracy", *timings], accuracies)
+    limit = sum(
+        (forward - gradient) * bare[name, False][0] + gradient * bare[name, True][0]
+        for name, (forward, gradient) in ours.passes.items()
+    )
+    plain = [row for row in rows[1:] if "autocast" not in row[0]]
+    fastest = min(plain, key=lambda row: float(row[-1]), default=["none was run", "–"])
+    return [suite, fastest[0], fastest[-1], f"{100 * limit / ours.seconds:.0f}%"]
+
+
+@click.command(help=__doc__)
+@click.option("--data", required=True, help="Photographs with ImageNet labels.")
+@click.option("--target", default="deit-small", help="A name, or a file of weights with --arch.")
+@click.option("--surrogate", "surrogates", multiple=True, default=["vit-small", "resnet50"])
+@click.option("--arch", help="The architecture of local weights.")
+@click.option("--suite", "suites", multiple=True, type=click.Choice(SUITES), default=SUITES)
+@click.option("--photographs", type=int, help="For every suite.")
+@click.option("--device")
+@click.option("--minutes", type=float, help="Start nothing new after this long.  [GPU default: 7]")
+def main(data, target, surrogates, arch, suites, photographs, device, minutes) -> None:
+    where = choose_device(device)
+    on_gpu = where.type == "cuda"
+    deadline = time.monotonic() + 60 * (minutes or (7 if on_gpu else np.inf))
+    models = (target, *(surrogates if "blackbox-transfer" in suites else ()))
+    base = Setup(data, models, arch, where)
+    bare = in_a_fresh_process(bare_passes, base)
+    print(f"{hardware(where)}\n")
+    rates = [
+        [name, gradient, f"{1 / each:.1f}", size] for (name, gradient), (each, size) in bare.items()
+    ]
+    print_table(["Bare model", "Gradient", "Passes a second", "Best batch"], rates)
+
+    summary = []
+    for suite in suites:
+        at = SUITES.index(suite)
+        needed = models if suite == "blackbox-transfer" else models[:1]
+        setup = replace(
+            base, models=needed, suite=suite, photographs=photographs or PHOTOGRAPHS[where.type][at]
+        )
+        turns = {"robustvit": (time_ours, setup, STREAM_LENGTHS[at] * on_gpu)}
+        for name in PEERS[suite]:
+            if not all(map(find_spec, name.split("+"))):
+                print(f"{name} is not installed, and is left out.\n")
+                continue
+            turns[name] = (time_peer, setup, name, bare, False)
+            if on_gpu:
+                turns[f"{name}, autocast"] = (time_peer, setup, name, bare, True)
+        timings = {}
+        for name, turn in turns.items():
+            if time.monotonic() > deadline:
+                print(f"Out of time: {name} was not run on {suite}.\n")
+            else:
+                timings[name] = in_a_fresh_process(*turn)
+        if timings:
+            summary.append(report(suite, timings, bare))
+    print_table(["Suite", "Fastest peer", "Times as fast", "Share of the limit"], summary, labels=2)
+
+
+if __name__ == "__main__":
+    main()

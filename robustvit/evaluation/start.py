@@ -1,0 +1,153 @@
+"""One evaluation, from what the user named to a finished run folder."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from robustvit.data.label_spaces import model_labels
+from robustvit.data.sources import Source
+from robustvit.devices import choose_device, private_randomness, rank_and_world, true_fp32
+from robustvit.engine.chance import refuse_chance_accuracy
+from robustvit.engine.estimate import describe_plan, repays_compiling
+from robustvit.engine.export import Export
+from robustvit.engine.plan import plan
+from robustvit.engine.precision import choose_precision
+from robustvit.engine.run import Run
+from robustvit.engine.runner import Runner, borrowed, compiling
+from robustvit.engine.suite import read_suites
+from robustvit.errors import RobustvitError
+from robustvit.evaluation.execution import execute, prepare_export
+from robustvit.evaluation.record import default_folder, describe_run
+from robustvit.evaluation.subject import choose_images, fitted_to_tensors
+from robustvit.evaluation.surrogates import choose_surrogates
+from robustvit.models.classifier import Classifier
+from robustvit.models.loading import Model, load_all
+from robustvit.results.folder import checked_against, writing_to
+from robustvit.results.outcomes import Ledger
+from robustvit.results.summary import Summary
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    model: Model | Sequence[Model],
+    data: Any = None,
+    suite: str | Path | Sequence[str | Path] = "whitebox",
+    *,
+    surrogates: Model | Sequence[Model] = (),
+    labels: str | Path | None = None,
+    label_column: str | None = None,
+    label_base: int | None = None,
+    split: str | None = None,
+    limit: int | None = None,
+    only: str | Sequence[str] = (),
+    eps: str | float | Sequence[str | float] = (),
+    crop_pct: float | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    device: str | torch.device | None = None,
+    precision: str = "auto",
+    compile: bool | None = None,
+    out: str | Path | None = None,
+    save_adversarial: str | Path | None = None,
+    allow_chance: bool = False,
+    dry_run: bool = False,
+    progress: bool = False,
+    **description: Any,
+) -> Summary | None:
+    """Attack one or more models, write the run folder and return its summary.
+
+    The keywords are the options of `robustvit attack`; `description` goes to `robustvit.load`.
+    A dry run prints its plan and returns None.
+    """
+    for name, value in (("limit", limit), ("batch-size", batch_size)):
+        if value is not None and value < 1:
+            raise RobustvitError(f"--{name} must be 1 or more")
+    suites = read_suites(_several(suite), _split_at_commas(eps))
+    where = choose_device(device)
+    models, named_surrogates = _several(model), _several(surrogates)
+    source = Source(data, labels, label_column, label_base)
+
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(private_randomness(seed, where))
+        stack.enter_context(true_fp32(where))
+
+        def runner_for(found: Classifier) -> Runner:
+            log.info("%s: %s; %s.", found.name, found.description, found.preprocessing)
+            stack.enter_context(borrowed(found, where))
+            return Runner(found, where, batch_size)
+
+        loaded = load_all(models, **description)
+        available = choose_images(source, split, loaded)
+        images = available.sample(limit, seed)
+        crop = suites.settings.preprocessing | ({} if crop_pct is None else {"crop_pct": crop_pct})
+        targets = [
+            runner_for(fitted_to_tensors(found, given, images, description).variant(crop))
+            for found, given in zip(loaded, models, strict=True)
+        ]
+        for target in targets:
+            wanted = model_labels(images, target.classes, target.model.name)
+            if not allow_chance:
+                refuse_chance_accuracy(target, images, wanted)
+        cells, chosen = choose_surrogates(
+            suites,
+            _split_at_commas(only),
+            named_surrogates,
+            targets,
+            source,
+            description,
+            progress,
+            dry_run,
+        )
+        crafters = {found.name: runner_for(found) for found in chosen}
+
+        precision = choose_precision(precision, where, len(images))
+        manifest = describe_run(
+            images, len(available), targets, list(crafters.values()), suites, cells, seed, precision
+        )
+        # No hash can see every change to a module in memory, so it resumes only when asked to.
+        reusable = not any(isinstance(given, nn.Module) for given in models + named_surrogates)
+        folder = Path(out or default_folder(suites, manifest, reusable))
+        if dry_run:
+            checked_against(folder, manifest)
+        else:
+            stack.enter_context(writing_to(folder, manifest, rank_and_world()[0]))
+        ledger = Ledger(folder, images.names)
+        resumed = f", which already has {ledger.found:,} outcomes" if ledger.found else ""
+        log.info(
+            "%d images on %s in %s. Run folder: %s%s.",
+            len(images),
+            where,
+            precision,
+            folder,
+            resumed,
+        )
+
+        export = Export(Path(save_adversarial), images) if save_adversarial else None
+        # A saved image belongs to one cell, so cells do not share a run then.
+        run = Run(
+            images, targets, crafters, plan(cells, nest=not export), ledger, seed, precision, export
+        )
+        if export:
+            prepare_export(export, run, manifest, dry_run)
+        if dry_run:
+            print("\n".join(describe_plan(run)))
+            return None
+        if repays_compiling(run) if compile is None else compile:
+            stack.enter_context(compiling(run.runners))
+        return execute(run, progress)
+
+
+def _several(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _split_at_commas(value: Any) -> list[Any]:
+    parts = (part.strip() for item in _several(value) for part in str(item).split(","))
+    return [part for part in parts if part]

@@ -1,0 +1,88 @@
+import logging
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import robustvit
+from robustvit.cli import main
+
+TESTS = Path(__file__).parent
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ROBUSTVIT_CACHE", str(tmp_path / ".cache"))
+    monkeypatch.setenv("PYTHONPATH", f"{TESTS}{os.pathsep}{TESTS.parent}")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if "ROBUSTVIT_TEST_DATA" not in os.environ:
+        pytest.skip("set ROBUSTVIT_TEST_DATA to the folder of real images")
+    return Path(os.environ["ROBUSTVIT_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def digits_checkpoint(tmp_path_factory):
+    path = tmp_path_factory.mktemp("digits") / "ckpt.pt"
+    robustvit.train(
+        jigsaw=True, steps=350, learning_rate=6e-3, embed_dim=32, depth=2, out=path, device="cpu"
+    )
+    return path
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command line in this process, and returns its status and its two streams."""
+    log = logging.getLogger("robustvit")
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+
+    def run(line, *more):
+        capsys.readouterr()
+        try:
+            main([*line.split(), *map(str, more)])
+            status = 0
+        except SystemExit as exit:
+            status = exit.code
+        finally:
+            log.handlers, log.propagate = [], True
+            signal.signal(signal.SIGTERM, on_sigterm)
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def launch():
+    """Starts `python -m robustvit` as real processes, alone or under torchrun."""
+    started = []
+
+    def start(line, ranks=1, **variables):
+        torchrun = f"-m torch.distributed.run --standalone --nproc-per-node {ranks}".split()
+        arguments = [sys.executable, *(torchrun if ranks > 1 else []), "-m", "robustvit"]
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""} | variables
+        process = subprocess.Popen(
+            arguments + line.split(),
+            env=environment,
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        started.append(process)
+        return process
+
+    yield start
+    for process in started:
+        process.terminate()
+        process.communicate()

@@ -1,0 +1,355 @@
+"""Folders, label files, Parquet and pictures, as people really have them."""
+
+import csv
+import json
+import shutil
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import timm
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from torch.utils.data import Subset, TensorDataset
+from torchvision import datasets
+from toys import picture
+
+from robustvit import RobustvitError
+from robustvit.data.decoding import decode
+from robustvit.data.label_file import read_labels
+from robustvit.data.label_spaces import imagenet_classes, model_labels, placeholders
+from robustvit.data.preprocessing import Preprocessing
+from robustvit.data.sources import Source
+from robustvit.data.stream import fingerprint, load_pixels
+from robustvit.models.architectures import timm_preprocessing
+
+
+def folders(root, *classes, each=1):
+    for name in classes:
+        for number in range(each):
+            picture(root / name / f"{number}.png", number)
+    return root
+
+
+def labels_of(source, classes=None):
+    images = source.open()
+    return dict(
+        zip(
+            images.names,
+            model_labels(images, classes or imagenet_classes(), "m").tolist(),
+            strict=True,
+        )
+    )
+
+
+def test_synsets_numbers_and_english_names_map_to_imagenets_indices(tmp_path):
+    for at, (names, expected) in enumerate(
+        [
+            (["n01440764", "n02123045", "n15075141"], [0, 281, 999]),
+            (["0", "1", "10", "2"], [0, 1, 10, 2]),
+            (["Golden_Retriever", "tench"], [207, 0]),
+        ]
+    ):
+        assert list(labels_of(Source(folders(tmp_path / str(at), *names))).values()) == expected
+
+
+def test_unknown_and_ambiguous_classes_are_named(tmp_path):
+    with pytest.raises(RobustvitError, match=r"does not know.*wombats"):
+        labels_of(Source(folders(tmp_path / "a", "cat", "wombats")), ("cat", "dog"))
+    with pytest.raises(RobustvitError, match="crane could mean"):
+        labels_of(Source(folders(tmp_path / "b", "crane", "tench")))
+    with pytest.raises(RobustvitError, match=r"does not know.*3"):
+        labels_of(Source(folders(tmp_path / "c", "0", "3")), ("0", "1", "2", "10"))
+
+
+def test_splits_litter_and_letter_case(tmp_path):
+    folders(tmp_path / "d/train", "a", "b", each=3)
+    folders(tmp_path / "d/Val", "a", "b")
+    picture(tmp_path / "d/Val/b/Ünï.JPEG", format="JPEG")
+    picture(tmp_path / "d/test/unlabelled.png")
+    for litter in (
+        "Val/a/._0.png",
+        "Val/a/Thumbs.db",
+        "Val/.ipynb_checkpoints/0.png",
+        "__MACOSX/x.png",
+    ):
+        (tmp_path / "d" / litter).parent.mkdir(exist_ok=True)
+        (tmp_path / "d" / litter).write_text("litter")
+    assert labels_of(Source(tmp_path / "d"), ("b", "a")) == {
+        "Val/a/0.png": 1,
+        "Val/b/0.png": 0,
+        "Val/b/Ünï.JPEG": 0,
+    }
+    assert len(Source(tmp_path / "d").open("train")) == 6
+
+
+def test_a_class_called_train_is_not_a_split(tmp_path):
+    assert Source(folders(tmp_path / "d", "car", "train")).open().classes == ("car", "train")
+
+
+def test_a_limit_is_a_seeded_sample_across_the_classes(tmp_path):
+    images = Source(folders(tmp_path / "d", *"abcd", each=10)).open()
+    assert Counter(images.sample(8, 0).targets.tolist()) == dict.fromkeys(range(4), 2)
+    assert images.sample(8, 0).names == images.sample(8, 0).names != images.sample(8, 1).names
+    assert set(images.sample(8, 0).names) < set(images.sample(12, 0).names)
+
+
+NAMES = ["images/a1.png", "images/b 2.png", "images/c3.png"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,label\na1.png,0\nb 2.png,7\nc3.png,2\n",
+        "\ufeffLabel;File\r\n0;A1.PNG\r\n\r\n7.0;b 2\r\n;\r\n2;images\\c3.png\r\n",
+        "My labels, 2024\n\nid\tname\tclass\n1\ta1.png\t0\n2\tb 2.png\t7\n3\tc3.png\t2\n",
+        'sep=,\n"a1.png", "0"\n"b 2.png", "7"\n"/home/me/images/c3.png", "2"\n',
+        'a1.png 0\n"b 2.png"   7\nc3.png 2\n',
+        "ImageId,PredictionString\na1,0 1 2 3 4\nb 2,7 1 2 3 4 7 5 6 7 8\nc3,2 1 2 3 4\n",
+        "Bild,Klasse\na1.png,0\nb 2.png,7\nc3.png,2\na1.png,0\n",
+    ],
+)
+def test_label_files_give_the_same_labels_however_they_were_saved(tmp_path, text):
+    (tmp_path / "l.csv").write_text(text, newline="")
+    found = read_labels(tmp_path / "l.csv", NAMES)
+    assert (found.labels, found.notes) == (dict(zip(NAMES, "072", strict=True)), ())
+
+
+@settings(
+    max_examples=40,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(
+    labels=st.lists(
+        st.text('abé ,;"|\t', min_size=1).map(str.strip).filter(bool), min_size=3, max_size=3
+    ),
+    delimiter=st.sampled_from(",;\t"),
+    order=st.permutations(range(3)),
+)
+def test_what_the_csv_module_writes_is_read_back(tmp_path, labels, delimiter, order):
+    with (tmp_path / "l.csv").open("w", newline="") as stream:
+        rows = [("image", "label", "score"), *zip(NAMES, labels, "123", strict=True)]
+        csv.writer(stream, delimiter=delimiter).writerows([row[at] for at in order] for row in rows)
+    assert read_labels(tmp_path / "l.csv", NAMES).labels == dict(zip(NAMES, labels, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a1.png,0\na1.png,1\n", "line 2: a1.png was already labelled 0"),
+        ("f,label\na1.png,\n", "line 2: a1.png has no label"),
+        ("f,x,y\na1.png,1,2\n", "--label-column"),
+        ("f,label\na1.png,tench, Tinca\n", "more cells than the header"),
+        ("z.png,1\n", "no row has both"),
+    ],
+)
+def test_an_ambiguous_label_file_names_the_cause(tmp_path, text, cause):
+    (tmp_path / "l.csv").write_text(text)
+    with pytest.raises(RobustvitError, match=cause):
+        read_labels(tmp_path / "l.csv", NAMES)
+
+
+def test_rows_and_images_that_are_left_out_are_named(tmp_path):
+    (tmp_path / "l.csv").write_text("file,label\ngone.png,1\na1.png,0\nc3.png,2\n")
+    first, second = read_labels(tmp_path / "l.csv", NAMES).notes
+    assert "gone.png" in first and "b 2.png" in second
+
+
+def test_the_index_base_is_settled_by_evidence_or_asked_for(tmp_path):
+    for name in "ab":
+        picture(tmp_path / f"d/{name}.png")
+
+    def read(text, **options):
+        (tmp_path / "d/labels.csv").write_text(text)
+        return list(labels_of(Source(tmp_path / "d", **options)).values())
+
+    assert read("a.png,0\nb.png,5") == [0, 5]
+    assert read("a.png,1000\nb.png,5") == [999, 4]
+    assert read("ImageId,TrueLabel,TargetClass\na,306,1\nb,5,2") == [305, 4]
+    assert read("a.png,3\nb.png,5", label_base=1) == [2, 4]
+    with pytest.raises(RobustvitError, match="from 0 or from 1"):
+        read("a.png,3\nb.png,5")
+
+
+def write_parquet(path, files, labels, names=None, **columns):
+    images = [{"bytes": file.read_bytes(), "path": None} for file in files]
+    table = pa.table({"img": images, "label": labels, **columns})
+    if names:
+        features = {column: {"names": names} for column in ("label", *columns)}
+        table = table.replace_schema_metadata(
+            {"huggingface": json.dumps({"info": {"features": features}})}
+        )
+    path.parent.mkdir(exist_ok=True, parents=True)
+    pq.write_table(table, path, row_group_size=2)
+
+
+def test_parquet_shards_give_their_images_and_named_labels(tmp_path):
+    files = [picture(tmp_path / f"{n}.png", n) for n in range(5)]
+    write_parquet(
+        tmp_path / "hub/data/test-00000-of-00002.parquet", files[:3], [1, 0, 1], ["dog", "cat"]
+    )
+    write_parquet(
+        tmp_path / "hub/data/test-00001-of-00002.parquet", files[3:], [0, 0], ["dog", "cat"]
+    )
+    write_parquet(
+        tmp_path / "hub/data/train-0.parquet", files[:2], [0, 1], ["dog", "cat"], noisy=[1, 1]
+    )
+    images = Source(tmp_path / "hub").open()
+    assert [images.read(i) for i in range(5)] == [file.read_bytes() for file in files]
+    assert model_labels(images, ("cat", "dog"), "m").tolist() == [0, 1, 0, 1, 1]
+    assert model_labels(images, placeholders(2), "m").tolist() == [1, 0, 1, 0, 0]
+    assert Source(tmp_path / "hub", label_column="noisy").open("train").targets.tolist() == [1, 1]
+    with pytest.raises(RobustvitError, match="did you mean noisy"):
+        Source(tmp_path / "hub", label_column="noisey").open("train")
+
+
+def test_named_sets_come_through_torchvision(tmp_path, monkeypatch):
+    pixels = np.arange(2 * 32 * 32 * 3, dtype=np.uint8).reshape(2, 32, 32, 3)
+    cifar = lambda root, train, download: SimpleNamespace(
+        data=pixels, targets=[1, train], classes=["a", "b"]
+    )
+    monkeypatch.setattr(datasets, "CIFAR10", cifar)
+    images = Source("cifar10").open()
+    assert images.targets.tolist() == [1, 0]
+    loaded = load_pixels(images, np.arange(2), Preprocessing((32, 32)))
+    assert torch.equal(loaded, torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255)
+
+    for split in ("train", "val"):
+        for synset in ("n01440764", "n02102040"):
+            picture(tmp_path / f".cache/data/imagenette2/{split}/{synset}/a.JPEG", format="JPEG")
+    assert list(labels_of(Source("imagenette")).values()) == [0, 217]
+
+    def offline(*args, **kwargs):
+        raise OSError("no route")
+
+    monkeypatch.setattr(datasets, "CIFAR100", offline)
+    with pytest.raises(RobustvitError, match=r"cannot download cifar100.*--data"):
+        Source("cifar100").open()
+
+
+def test_an_imagefolder_of_synsets_gets_imagenets_indices(tmp_path):
+    dataset = datasets.ImageFolder(folders(tmp_path / "d", "n02123045", "n15075141"))
+    assert list(labels_of(Source(Subset(dataset, [1, 0]))).values()) == [999, 281]
+
+
+def test_normalised_tensors_are_refused():
+    images = Source(TensorDataset(torch.randn(3, 3, 8, 8), torch.arange(3))).open()
+    with pytest.raises(RobustvitError, match=r"outside the range \[0,1\]"):
+        fingerprint(images)
+
+
+def test_pictures_decode_as_a_viewer_shows_them(tmp_path):
+    def seen(image, name, **options):
+        image.save(tmp_path / name, **options)
+        return np.asarray(decode((tmp_path / name).read_bytes(), name).convert("RGB")).tolist()
+
+    assert seen(Image.fromarray(np.array([[0, 32896, 65535]], np.uint16)), "16.png") == [
+        [[v] * 3 for v in (0, 128, 255)]
+    ]
+    assert seen(Image.new("RGBA", (1, 1), (9, 9, 9, 0)), "alpha.png") == [[[255] * 3]]
+    assert seen(Image.new("CMYK", (1, 1), (0, 255, 255, 0)), "cmyk.tiff") == [[[255, 0, 0]]]
+    assert seen(Image.new("RGB", (1, 1), "blue").convert("P"), "palette.gif") == [[[0, 0, 255]]]
+    exif = Image.Exif()
+    exif[0x0112] = 6  # a quarter turn clockwise
+    assert seen(Image.fromarray(np.array([[1, 2]], np.uint8)), "turned.png", exif=exif) == [
+        [[1] * 3],
+        [[2] * 3],
+    ]
+
+
+def test_broken_and_huge_images_are_named_before_any_work(tmp_path):
+    root = folders(tmp_path / "d", "a", "b")
+    cut = picture(root / "a/cut.jpg", size=(300, 300))
+    cut.write_bytes(cut.read_bytes()[:9000])
+    with pytest.raises(RobustvitError, match=r"a/cut\.jpg is not a readable image"):
+        fingerprint(Source(root).open())
+    Image.new("1", (9000, 9000)).save(cut, format="PNG")
+    with pytest.raises(RobustvitError, match="80,000,000 pixels"):
+        fingerprint(Source(root).open())
+
+
+def test_preprocessing_is_timms_but_spares_images_of_the_right_size(tmp_path):
+    preprocessing = timm_preprocessing("deit_small_patch16_224.fb_in1k")
+    theirs = timm.data.create_transform(
+        224, crop_pct=0.9, interpolation="bicubic", mean=[0] * 3, std=[1] * 3
+    )
+    wide, exact = (picture(tmp_path / f"{w}.png", size=(w, 224)) for w in (333, 224))
+    assert torch.equal(preprocessing.pixels(wide.read_bytes(), ""), theirs(Image.open(wide)))
+    untouched = torch.tensor(np.asarray(Image.open(exact))).permute(2, 0, 1) / 255
+    assert torch.equal(preprocessing.pixels(exact.read_bytes(), ""), untouched)
+
+
+def class_names(images):
+    return {n: images.classes[t] for n, t in zip(images.names, images.targets, strict=True)}
+
+
+def test_animal10n_as_published(tmp_path):
+    for name in ("training/0_img1.jpg", "training/9_img22.jpg", "testing/9_img3.jpg"):
+        picture(tmp_path / "d/raw_image" / name)
+    assert list(class_names(Source(tmp_path / "d").open("train")).values()) == ["0", "9"]
+    assert class_names(Source(tmp_path / "d").open()) == {"raw_image/testing/9_img3.jpg": "9"}
+
+
+def test_food101n_as_published(tmp_path):
+    noisy, clean = tmp_path / "d/Food-101N_release", tmp_path / "d/food-101"
+    for path in (
+        noisy / "images/pho/a.jpg",
+        noisy / "images/tacos/b.jpg",
+        clean / "images/pho/1.jpg",
+        clean / "images/pho/2.jpg",
+    ):
+        picture(path)
+        (path.parents[2] / "meta").mkdir(exist_ok=True)
+    (noisy / "meta/imagelist.tsv").write_text("class_name/key\npho/a.jpg\ntacos/b.jpg\n")
+    (clean / "meta/test.txt").write_text("pho/2\n")
+    for root in (tmp_path / "d", noisy):
+        assert class_names(Source(root).open("train")) == {
+            "images/pho/a.jpg": "pho",
+            "images/tacos/b.jpg": "tacos",
+        }
+        assert Source(root).open().read(0) == (clean / "images/pho/2.jpg").read_bytes()
+    shutil.rmtree(clean)
+    with pytest.raises(RobustvitError, match="tested on Food-101"):
+        Source(noisy).open()
+
+
+@pytest.mark.parametrize("lists", ["", "annotations"])
+def test_clothing1m_as_published(tmp_path, lists):
+    files = {
+        "category_names_eng": "\n".join(f"Kind {n}" for n in range(14)),
+        "noisy_label_kv": "images/0/a.jpg 10\nimages/1/b.jpg 2\nimages/2/c.jpg 0",
+        "clean_label_kv": "images/2/c.jpg 13\nimages/3/d.jpg 1",
+        "noisy_train_key_list": "images/0/a.jpg\nimages/1/b.jpg",
+        "clean_val_key_list": "images/3/d.jpg",
+        "clean_test_key_list": "images/2/c.jpg",
+    }
+    (tmp_path / "d" / lists).mkdir(parents=True)
+    for name, text in files.items():
+        (tmp_path / "d" / lists / f"{name}.txt").write_text(text)
+    found = {
+        split: Source(tmp_path / "d").open(split).targets.tolist()
+        for split in ("train", "val", "test")
+    }
+    assert found == {"train": [10, 2], "val": [1], "test": [13]}
+
+
+def test_imagenet_v2_as_published(tmp_path):
+    folders(tmp_path / "d/imagenetv2-matched-frequency-format-val", "1", "100", "2", "999")
+    assert list(labels_of(Source(tmp_path / "d")).values()) == [1, 100, 2, 999]
+
+
+def test_the_real_sets_open(shared_data):
+    nips = labels_of(Source(shared_data / "nips2017"))
+    assert (len(nips), nips["images/0c7ac4a8c9dfa802.png"]) == (300, 305)
+    photographs = Source(shared_data / "imagenet-folders").open()
+    assert load_pixels(photographs, np.arange(40), Preprocessing()).shape == (40, 3, 224, 224)
+    cifar = Source(shared_data / "cifar10").open()
+    assert np.bincount(cifar.targets).tolist() == [1000] * 10 and cifar.classes[9] == "truck"

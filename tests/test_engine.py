@@ -1,0 +1,294 @@
+"""Sharing, verification, and what the engine owes to the caller's model."""
+
+import copy
+from dataclasses import dataclass
+
+import pytest
+import timm
+import torch
+import torchattacks
+from torch import nn
+from torch.utils.data import TensorDataset
+from torch.utils.flop_counter import FlopCounterMode
+from toys import (
+    CPU,
+    Then,
+    digit_dataset,
+    hard_model,
+    held_out_digits,
+    linear_problem,
+    outcome_rows,
+    run_attack,
+    seeded,
+    verdicts,
+)
+
+import robustvit
+from robustvit import RobustvitError
+from robustvit.attacks.cw import CW
+from robustvit.attacks.fgsm import FGSM
+from robustvit.attacks.pgd import PGD
+from robustvit.data.preprocessing import Preprocessing
+from robustvit.engine.rows import FAULTS
+from robustvit.engine.runner import Runner
+from robustvit.models.classifier import Classifier
+
+
+def suite_file(folder, text):
+    (folder / "suite.yaml").write_text(text)
+    return folder / "suite.yaml"
+
+
+def cell_rows(summary, cell):
+    return [row for row in outcome_rows(summary.folder) if row["cell"] == cell]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "{attack: pgd, eps: 0.15, step_size: 0.03, steps: [3, 7]}",
+        "{attack: mi, eps: 0.15, step_size: 0.03, steps: [3, 7]}",
+        "{attack: cw, learning_rate: 0.1, steps: [3, 7]}",
+        "{attack: square, eps: 0.25, queries: [3, 7]}",
+    ],
+)
+def test_a_cell_is_the_same_alone_as_beside_a_longer_one(tmp_path, cell):
+    suite = suite_file(tmp_path, f"cells: [{cell}]")
+    together = robustvit.evaluate(hard_model(), digit_dataset(200), suite)
+    alone = robustvit.evaluate(hard_model(), digit_dataset(200), suite, only="*-3")
+    _, short, long = together.rows
+    assert short.correct > long.correct > 0
+    for key in ("robust", "passes"):
+        assert [r[key] for r in cell_rows(together, short.cell)] == [
+            r[key] for r in cell_rows(alone, short.cell)
+        ]
+
+
+def test_fgsm_budgets_share_one_gradient_and_fooled_images_stop():
+    model, x, y = linear_problem(32)
+    gradient_rows = []
+    counted = Then(model, before=lambda x: (gradient_rows.append(len(x) * x.requires_grad), x)[1])
+    robustvit.evaluate(counted, TensorDataset(x, y), only="fgsm*")
+    assert sum(gradient_rows) == 32
+    found = run_attack(PGD(eps=0.3, steps=50, step_size=0.1), model, x, y)
+    assert found.fooled.all() and found.passes.max() < 5
+
+
+def test_finished_rows_are_refilled_so_that_batches_stay_full():
+    x, y = held_out_digits(200)
+    sizes = []
+    counted = Then(hard_model(), before=lambda x: (sizes.append(len(x) * x.requires_grad), x)[1])
+    run_attack(PGD(eps=0.15, step_size=0.03), counted, x, y, batch_size=8)
+    attack_sizes = [size for size in sizes if size]
+    assert set(attack_sizes[:-10]) == {8}  # only the last images' ten steps run part empty
+
+
+def test_transfer_crafts_once_for_all_targets_and_never_stops_early(tmp_path):
+    suite = suite_file(tmp_path, "transfer: [{id: bim, attack: bim, eps: 0.3, step_size: 0.03}]")
+    x, y = held_out_digits(100)
+    steps = []
+    surrogate = Then(hard_model(), before=lambda x: (steps.append(len(x) * x.requires_grad), x)[1])
+    targets = [Then(hard_model(), before=lambda x, p=power: x**p) for power in (0.8, 1.5)]
+    summary = robustvit.evaluate(targets, TensorDataset(x, y), suite, surrogates=surrogate)
+    assert sum(steps) == 100 * 10
+
+    crafted = torchattacks.BIM(copy.deepcopy(hard_model()).double(), 0.3, 0.03, 10)(x.double(), y)
+    for name, target in zip(("Then-1", "Then-2"), targets, strict=True):
+        still_right = target(crafted.float()).argmax(1) == y
+        result = summary[name, "Then/bim"]
+        assert result.top1 == still_right.sum()
+        assert result.correct == (still_right & (target(x).argmax(1) == y)).sum()
+
+
+def test_ten_images_eight_right_four_flipped_is_forty_percent(tmp_path):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(1, 2))
+    model[1].load_state_dict(
+        {"weight": torch.tensor([[-1.0], [1]]), "bias": torch.tensor([0.5, -0.5])}
+    )
+    x = torch.tensor([0.1, 0.2] + [0.55] * 4 + [0.9] * 4).view(10, 1, 1, 1)
+    suite = suite_file(tmp_path, "cells: [{id: a, attack: fgsm, eps: 0.1}]")
+    summary = robustvit.evaluate(model, TensorDataset(x, torch.ones(10).long()), suite)
+    assert [row.accuracy for row in summary.rows] == [80, 40]
+    # Wilson's interval for 4 of 10, from its formula by hand.
+    assert (summary.rows[1].ci_low, summary.rows[1].ci_high) == pytest.approx(
+        (16.818, 68.733), abs=1e-3
+    )
+
+
+def test_images_that_are_all_wrong_finish_and_none_is_robust():
+    model, x, y = linear_problem(5)
+    suites = ["whitebox", "blackbox-query", "autoattack"]
+    summary = robustvit.evaluate(model, TensorDataset(x, (y + 1) % 10), suites)
+    assert summary.complete and {row.correct for row in summary.rows} == {0}
+
+
+def test_budget_zero_equals_clean_accuracy():
+    summary = robustvit.evaluate(hard_model(), digit_dataset(), ["whitebox", "autoattack"], eps=0)
+    assert len({row.correct for row in summary.rows if row.norm != "l2"}) == 1
+
+
+def test_the_callers_module_and_generator_come_back_as_they_were(tmp_path):
+    model = nn.Sequential(
+        nn.BatchNorm2d(1), nn.Dropout(0.5), nn.BatchNorm2d(1), copy.deepcopy(hard_model())
+    ).train()
+    model[2].eval().requires_grad_(False)
+    model[0].weight.grad = torch.ones(1)
+    before = copy.deepcopy(model)
+    suite = suite_file(tmp_path, "cells: [{attack: autoattack, eps: 0.1, steps: 3, queries: 3}]")
+    generator = torch.get_rng_state()
+    with torch.no_grad():
+        summary = robustvit.evaluate(model, digit_dataset(), suite)
+    assert torch.equal(generator, torch.get_rng_state())
+    assert [m.training for m in model.modules()] == [m.training for m in before.modules()]
+    assert [p.requires_grad for p in model.parameters()] == [
+        p.requires_grad for p in before.parameters()
+    ]
+    assert [p.grad is not None for p in model.parameters()] == [True] + [False] * 9
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+    assert summary.rows == robustvit.evaluate(before.eval(), digit_dataset(), suite).rows
+
+
+def test_tf32_is_off_during_a_run_and_back_afterwards():
+    seen = set()
+    spy = Then(
+        hard_model(), before=lambda x: (seen.add(torch.backends.cuda.matmul.allow_tf32), x)[1]
+    )
+    torch.set_float32_matmul_precision("high")
+    try:
+        robustvit.evaluate(spy, digit_dataset(), "clean")
+        assert (seen, torch.get_float32_matmul_precision()) == ({False}, "high")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_one_nan_gradient_is_reported_and_spares_the_others():
+    x, y = held_out_digits(40)
+    x = x.clone()
+    x[3, 0, 0, 0] = 0  # the only zero, where the square root has no gradient
+    model = Then(hard_model(), before=lambda x: x.sqrt() ** 2)
+    summary = robustvit.evaluate(model, TensorDataset(x, y), only="fgsm-4")
+    plain = robustvit.evaluate(hard_model(), TensorDataset(x, y), only="fgsm-4")
+    rows, expected = cell_rows(summary, "fgsm-4"), cell_rows(plain, "fgsm-4")
+    assert expected[3]["robust"]
+    assert [r["robust"] for r in rows] == [r["robust"] and r["index"] != 3 for r in expected]
+    assert [r["error"] for r in rows if r["error"]] == ["gradient not finite"]
+    assert "UNRELIABLE: 1 errors" in (summary.folder / "report.md").read_text()
+
+
+def test_a_model_that_hides_its_gradient_is_never_called_robust():
+    rounding = Then(hard_model(), before=lambda x: (x * 255).round() / 255)
+    summary = robustvit.evaluate(rounding, digit_dataset(), only="pgd7-4")
+    assert summary.rows[1].correct == 0 and summary.rows[1].errors > 30
+    detached = Then(hard_model(), before=torch.Tensor.detach)
+    with pytest.raises(RobustvitError, match="no gradient reaches"):
+        robustvit.evaluate(detached, digit_dataset())
+    assert robustvit.evaluate(
+        detached, digit_dataset(), "blackbox-query", only="square-50"
+    ).complete
+
+
+def test_nan_outputs_are_never_right():
+    x, y = held_out_digits(30)
+    x, y = x[y == 0], y[y == 0]  # argmax of NaN is 0
+    model = Then(
+        hard_model(), before=lambda z: torch.where((z * 255).round() / 255 == z, z, torch.nan)
+    )
+    found = run_attack(PGD(eps=0.01), model, x, y)
+    assert {FAULTS[fault] for fault in found.fault} == {"output not finite"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cheat(FGSM):
+    def step(self, state, loss, gradient):
+        return {"x": (state["clean"] + 0.5 * gradient.sign()).clamp(0, 1)}
+
+
+@pytest.mark.parametrize("transfer", [False, True])
+def test_a_point_outside_the_bound_is_an_error_not_a_success(transfer):
+    model, x, y = linear_problem(8)
+    found = run_attack(Cheat(eps=0.01), model, x, y, transfer=transfer)
+    assert not found.fooled.any()
+    assert {FAULTS[fault] for fault in found.fault} == {"point out of bounds"}
+
+
+def test_chance_accuracy_stops_before_any_attack(tmp_path):
+    x, y = held_out_digits(200)
+    shifted = TensorDataset(x, (y + 1) % 10)
+    with pytest.raises(RobustvitError, match=r"about chance.*count from 1.*--allow-chance"):
+        robustvit.evaluate(hard_model(), shifted)
+    assert not (tmp_path / "reports").exists()
+    assert robustvit.evaluate(hard_model(), shifted, allow_chance=True).complete
+
+
+def test_few_classes_run_under_autoattack_and_the_report_says_what_changed(tmp_path):
+    model, x, y = linear_problem(10, classes=3, shape=(1, 5, 9))
+    suite = suite_file(tmp_path, "cells: [{attack: autoattack, eps: 0.01, steps: 5, queries: 5}]")
+    summary = robustvit.evaluate(model, TensorDataset(x, y), suite)
+    report = (summary.folder / "report.md").read_text()
+    assert "2 of the 9 rivals" in report and "margin replaces DLR" in report
+
+
+def test_running_out_of_memory_shrinks_the_batch_and_loses_nothing():
+    calls = []
+
+    def scarce(x):
+        calls.append(len(x))
+        if len(calls) > 12 and len(x) > 5:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return x
+
+    options = {"eps": 0.15, "batch_size": 16}
+    squeezed = robustvit.evaluate(Then(hard_model(), before=scarce), digit_dataset(150), **options)
+    roomy = robustvit.evaluate(Then(hard_model()), digit_dataset(150), **options)
+    assert calls[-1] <= 4
+    assert verdicts(squeezed.folder) == verdicts(roomy.folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("deit_tiny_patch16_224", {"img_size": 32, "depth": 2}),
+        ("deit3_small_patch16_224", {"img_size": 32, "depth": 2, "init_values": 0.5}),
+        ("deit_tiny_patch16_224", {"img_size": 32, "depth": 2, "qkv_bias": False}),
+        ("deit_tiny_patch16_224", {"img_size": 32, "depth": 2, "qk_norm": True}),
+        ("deit_tiny_patch16_224", {"img_size": 32, "depth": 2, "global_pool": "avg"}),
+        ("resnet18", {"zero_init_last": False}),
+    ],
+)
+def test_shortcuts_give_timms_logits_and_gradients(name, options):
+    torch.manual_seed(0)
+    network = timm.create_model(name, **options).eval()
+    for key, weight in network.named_parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * key.endswith("bias")  # they start at zero
+    runner = Runner(Classifier(network, Preprocessing((32, 32))), CPU)
+    x = torch.rand(3, 3, 32, 32, generator=seeded(0), requires_grad=True)
+    with FlopCounterMode(display=False) as ours:
+        logits = runner(x)
+    with FlopCounterMode(display=False) as theirs:
+        expected = network(x)
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+    gradients = [torch.autograd.grad(z[:, 1].sum(), x)[0] for z in (logits, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+    reads_class_token = (
+        getattr(network, "global_pool", None) == "token" and "qk_norm" not in options
+    )
+    assert (ours.get_total_flops() < theirs.get_total_flops()) == reads_class_token
+
+
+def test_a_patched_forward_is_not_bypassed_by_a_shortcut():
+    network = timm.create_model("deit_tiny_patch16_224", img_size=32, depth=1).eval()
+    plain = network.forward
+    network.forward = lambda x: plain((x * 255).round() / 255)  # barely changes the logits
+    x = torch.rand(2, 3, 32, 32, generator=seeded(0))
+    runner = Runner(Classifier(network, Preprocessing((32, 32))), CPU)
+    assert torch.equal(runner(x), network(x))
+
+
+def test_cw_reports_the_distance_of_its_successes(tmp_path):
+    suite = suite_file(tmp_path, "cells: [{id: cw, attack: cw, steps: 9, learning_rate: 0.08}]")
+    x, y = held_out_digits(60)
+    found = run_attack(CW(steps=9, learning_rate=0.08), hard_model(), x, y)
+    flipped = found.fooled & (hard_model()(x).argmax(1) == y)
+    expected = (found.image - x)[flipped].flatten(1).norm(dim=1).quantile(0.5)
+    result = robustvit.evaluate(hard_model(), TensorDataset(x, y), suite).rows[1]
+    assert result.median_distance == pytest.approx(float(expected), rel=1e-4)

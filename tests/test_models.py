@@ -1,0 +1,202 @@
+"""Every kind of target, and surrogates."""
+
+import argparse
+import os
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from toys import digit_folders, outcome_rows, picture, seeded
+
+import robustvit
+from robustvit import RobustvitError
+from robustvit.data.preprocessing import Preprocessing
+from robustvit.models.architectures import Architecture
+from robustvit.models.checkpoint import Checkpoint
+from robustvit.models.registry import download_place, named_models
+from robustvit.results.summary import Summary
+
+X = torch.rand(2, 3, 224, 224, generator=seeded(0))
+
+
+def normalised(x):
+    mean, std = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
+    return (x - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
+
+
+@pytest.fixture(scope="module")
+def deit():
+    return timm.create_model("deit_tiny_patch16_224").eval()
+
+
+@pytest.fixture
+def no_downloads(monkeypatch):
+    """timm's real architectures, with seeded weights in place of the hub's."""
+    asked, create = [], timm.create_model
+
+    def build(name, pretrained=False, **options):
+        asked.extend([name] * pretrained)
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            return create(name, **options)
+
+    monkeypatch.setattr(timm, "create_model", build)
+    return asked
+
+
+@pytest.mark.parametrize("layout", ["bare", "safetensors", "deit", "noisy"])
+def test_foreign_weights_give_timms_logits(deit, layout):
+    weights = deit.state_dict()
+    path = Path("w.safetensors" if layout == "safetensors" else "w.pth")
+    content = {
+        "deit": {
+            "model": weights | {"jigsaw.0.bias": torch.ones(3)},
+            "args": argparse.Namespace(lr=1),
+        },
+        "noisy": {"net": {f"module.{key}": value for key, value in weights.items()}},
+    }.get(layout, weights)
+    (save_file if layout == "safetensors" else torch.save)(content, path)
+    assert torch.allclose(robustvit.load(path, arch="deit-tiny")(X), deit(normalised(X)), atol=1e-5)
+
+
+def test_weights_that_do_not_fit_are_named(deit):
+    weights = deit.state_dict()
+    for broken, cause in [
+        ({k: v for k, v in weights.items() if k != "norm.bias"}, "missing: norm.bias"),
+        (weights | {"cls_token": torch.ones(2)}, r"wrong shape: cls_token \(2,\)"),
+        (weights | {"extra": torch.ones(2)}, "unexpected: extra"),
+    ]:
+        torch.save(broken, "w.pth")
+        with pytest.raises(RobustvitError, match=cause):
+            robustvit.load("w.pth", arch="deit-tiny")
+    with pytest.raises(RobustvitError, match="--arch"):
+        robustvit.load("w.pth")
+
+
+def test_loading_runs_no_code():
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, ("sprung",)
+
+    torch.save({"model": Trap()}, "w.pth")
+    with pytest.raises(RobustvitError, match="could run code"):
+        robustvit.load("w.pth", arch="deit-tiny")
+    assert not Path("sprung").exists()
+    sly = Architecture("resnet18", {"checkpoint_path": "w.pth"})
+    Checkpoint({}, sly, ("a", "b"), Preprocessing()).save(Path("sly.pt"))
+    with pytest.raises(RobustvitError, match="unknown key checkpoint_path"):
+        robustvit.load("sly.pt")
+
+
+def test_a_checkpoint_with_mean_0_and_std_1_reloads_with_identical_logits():
+    architecture = Architecture("resnet18", {"num_classes": 2})
+    network = architecture.build().eval()
+    Checkpoint(network.state_dict(), architecture, ("a", "b"), Preprocessing()).save(Path("c.pt"))
+    assert torch.equal(robustvit.load("c.pt")(X), network(X))
+
+
+def test_a_checkpoint_from_a_later_release_says_so(digits_checkpoint):
+    torch.save(torch.load(digits_checkpoint, weights_only=True) | {"format_version": 2}, "c.pt")
+    with pytest.raises(RobustvitError, match="upgrade robustvit"):
+        robustvit.load("c.pt")
+
+
+def test_every_named_model_is_one_that_timm_knows():
+    for entry in named_models().values():
+        assert timm.get_pretrained_cfg(entry.timm or entry.arch).num_classes == 1000
+
+
+def test_a_released_checkpoint_says_where_to_put_it_and_then_loads():
+    with pytest.raises(RobustvitError, match=r"drive\.google\.com.*jigsaw-deit-small\.pth"):
+        robustvit.load("jigsaw-deit-small")
+    network = timm.create_model("deit_small_patch16_224").eval()
+    download_place("jigsaw-deit-small").parent.mkdir(parents=True)
+    torch.save(
+        {"model": network.state_dict() | {"jigsaw.4.bias": torch.ones(196)}},
+        download_place("jigsaw-deit-small"),
+    )
+    model = robustvit.load("jigsaw-deit-small")
+    assert torch.allclose(model(X), network(normalised(X)), atol=1e-5)
+    assert model.preprocessing.crop_pct == 0.875
+
+
+def test_a_function_in_the_working_folder_is_a_target(command, tmp_path):
+    (tmp_path / "my_models.py").write_text("from toys import hard_model\n")
+    line = "attack --suite clean --target my_models:hard_model --data digits"
+    status, _, err = command(line)
+    assert status == 1 and "failed on 3×224×224 input" in err
+    assert command(f"{line} --input-size 8 --channels 1")[0] == 0
+
+
+def test_imagenet_targets_get_vit_small_and_resnet152(tmp_path, no_downloads):
+    picture(tmp_path / "d/n01440764/a.png", size=(300, 260))
+    summary = robustvit.evaluate("deit-tiny", tmp_path / "d", "paper-replica", only="*/fgsm")
+    assert no_downloads[1:] == ["vit_small_patch16_224.augreg_in21k_ft_in1k", "resnet152.tv_in1k"]
+    assert [row.cell for row in summary.rows] == ["clean", "vit-small/fgsm", "resnet152/fgsm"]
+    assert summary.manifest["surrogates"]["vit-small"]["preprocessing"]["mean"] == [
+        0.485,
+        0.456,
+        0.406,
+    ]
+    assert summary.manifest["targets"]["deit-tiny"]["preprocessing"]["crop_pct"] == 0.875
+    assert "resnet152.tv_in1k" in (summary.folder / "report.md").read_text()
+
+
+def test_a_surrogate_that_cannot_be_downloaded_is_an_error(tmp_path, deit, monkeypatch):
+    def offline(*args, **kwargs):
+        raise OSError("no network")
+
+    picture(tmp_path / "d/n01440764/a.png")
+    monkeypatch.setattr(timm, "create_model", offline)
+    with pytest.raises(RobustvitError, match=r"surrogate vit-small: cannot download.*--surrogate"):
+        robustvit.evaluate(deit, tmp_path / "d", "blackbox-transfer")
+
+
+def test_small_surrogates_are_fitted_once_and_named(command, digits_checkpoint):
+    line = (
+        f"attack --suite blackbox-transfer --target {digits_checkpoint} --only small-vit/mi --out"
+    )
+    first, again = command(f"{line} a"), command(f"{line} b")
+    assert "Fitting surrogate small-vit" in first[2] and "Fitting" not in again[2]
+    assert "small-vit from scratch, fitted on digits" in Path("a/report.md").read_text()
+    clean, attacked = Summary([Path("b")]).rows
+    assert attacked.accuracy < clean.accuracy - 5
+
+
+def test_large_images_of_other_classes_get_a_new_head_on_the_backbone(tmp_path, no_downloads):
+    for split, count in (("train", 6), ("val", 2)):
+        for name in ("red", "blue"):
+            for n in range(count):
+                (tmp_path / "d" / split / name).mkdir(parents=True, exist_ok=True)
+                Image.new("RGB", (90 + n, 90), name).save(
+                    tmp_path / "d" / split / name / f"{n}.png"
+                )
+    robustvit.train(tmp_path / "d", arch="deit-tiny", input_size=80, steps=1)
+    summary = robustvit.evaluate("ckpt.pt", suite="blackbox-transfer", only="vit-small/fgsm")
+    assert "with a new head" in summary.manifest["surrogates"]["vit-small"]["description"]
+    (cached,) = (tmp_path / ".cache/surrogates").glob("*.pt")
+    assert robustvit.evaluate(cached, tmp_path / "d", "clean").rows[0].accuracy == 100
+
+
+def test_a_target_is_never_scored_on_its_training_images_by_default(tmp_path):
+    data = digit_folders(tmp_path / "d", range(200))
+    robustvit.train(data, recipe="digits", steps=1)
+    held_out = set(torch.load("ckpt.pt", weights_only=True)["data"]["held_out"])
+
+    def scored(data, **options):
+        summary = robustvit.evaluate("ckpt.pt", data, "clean", allow_chance=True, **options)
+        return {row["image"] for row in outcome_rows(summary.folder)}
+
+    assert len(held_out) == 20 and scored(None) == scored(data) == held_out
+    moved = data.rename(tmp_path / "moved")
+    assert scored(moved) == held_out
+    assert len(scored(moved, split="all")) == 200
+
+
+def test_pretrained_deit_tiny_knows_real_photographs_and_pgd_fools_it(shared_data):
+    summary = robustvit.evaluate("deit-tiny", shared_data / "nips2017", limit=24, only="pgd7-8")
+    clean, attacked = summary.rows
+    assert clean.accuracy > 65 and attacked.accuracy < 5

@@ -1,0 +1,191 @@
+"""Resuming, extending and sharing a run folder, and saving its images."""
+
+import copy
+import csv
+import json
+import signal
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import TensorDataset
+from toys import Then, digit_dataset, digit_folders, finish, hard_model, held_out_digits, verdicts
+
+import robustvit
+from robustvit import RobustvitError
+from robustvit.results.folder import writing_to
+from robustvit.results.summary import Summary
+
+MORTAL = (
+    "attack --suite whitebox --suite blackbox-query --target toys:mortal_model --data digits "
+    "--channels 1 --input-size 8 --eps 0.15 --only pgd*,square-50-* --limit 67 "
+    "--batch-size 2 --device cpu --out"
+)
+
+
+@pytest.fixture
+def weights_file():
+    torch.save(hard_model().state_dict(), "weights.pt")
+
+
+def counting(passes, stop_after=None):
+    def count(x):
+        passes.append(len(x))
+        if len(passes) == stop_after:
+            raise KeyboardInterrupt
+        return x
+
+    return Then(hard_model(), before=count)
+
+
+def test_an_interrupted_run_says_so_and_continues_where_it_stopped():
+    options = {"data": digit_dataset(60), "eps": 0.15, "batch_size": 4}
+    whole, first, second = [], [], []
+    robustvit.evaluate(counting(whole), out="whole", **options)
+    with pytest.raises(KeyboardInterrupt):
+        robustvit.evaluate(counting(first, stop_after=len(whole) * 2 // 3), out="broken", **options)
+    assert "unfinished" in Path("broken/report.md").read_text()
+    assert all(row.accuracy is None for row in Summary([Path("broken")]).rows if row.n < 60)
+    robustvit.evaluate(counting(second), out="broken", **options)
+    assert verdicts(Path("broken")) == verdicts(Path("whole"))
+    assert sum(second) < sum(whole) / 2
+    assert Path("broken/results.csv").read_text() == Path("whole/results.csv").read_text()
+
+
+@pytest.mark.usefixtures("weights_file")
+def test_ranks_share_a_run_and_a_killed_one_is_made_up_on_another_number(command, launch):
+    assert command(f"{MORTAL} alone")[0] == 0
+    killed = launch(f"{MORTAL} shared", ranks=2, KILL_RANK="1", KILL_AFTER="150")
+    killed.communicate(timeout=240)
+    assert killed.returncode != 0
+    assert 0 < len(verdicts(Path("shared"))) < len(verdicts(Path("alone")))
+    assert "n = 67 images" in finish(launch(f"{MORTAL} shared", ranks=3))
+    assert verdicts(Path("shared")) == verdicts(Path("alone"))
+    assert Path("shared/results.csv").read_text() == Path("alone/results.csv").read_text()
+
+
+@pytest.mark.usefixtures("weights_file")
+def test_sigterm_saves_and_ends_in_one_line(launch):
+    process = launch(
+        f"{MORTAL} run", KILL_RANK="0", KILL_AFTER="150", KILL_WITH=signal.SIGTERM.name
+    )
+    output, _ = process.communicate(timeout=240)
+    assert process.returncode == 130
+    assert "Traceback" not in output and "Run the same command again" in output
+    assert "unfinished" in Path("run/report.md").read_text()
+
+
+def test_a_new_cell_or_target_computes_only_what_is_new(digits_checkpoint):
+    def run(*models, only):
+        shards = set(Path("run/outcomes").glob("*"))
+        summary = robustvit.evaluate(list(models), "digits", limit=20, only=only, out="run")
+        new = pq.read_table(list(set(Path("run/outcomes").glob("*")) - shards))
+        return summary, set(zip(new["target"].to_pylist(), new["cell"].to_pylist(), strict=True))
+
+    passes = []
+    first = robustvit.load(counting(passes), size=8, channels=1)
+    run(first, only="pgd7-8")
+    assert run(first, only="pgd7-8,fgsm-4")[1] == {("Then", "fgsm-4")}
+    passes.clear()
+    summary, new = run(first, digits_checkpoint, only="fgsm-4")
+    assert new == {("ckpt.pt", "clean"), ("ckpt.pt", "fgsm-4")}
+    assert sum(passes) < 10  # a look at the model, and no attack
+    assert summary.complete and len(summary.rows) == 5
+
+
+def test_other_weights_data_or_settings_are_never_mixed_in(tmp_path):
+    (tmp_path / "a.yaml").write_text("cells: [{id: x, attack: fgsm, eps: 0.1}]")
+    (tmp_path / "b.yaml").write_text("cells: [{id: x, attack: fgsm, eps: 0.2}]")
+    usual = {"model": Then(hard_model()), "data": digit_dataset(), "suite": "a.yaml", "out": "run"}
+    robustvit.evaluate(**usual)
+    before = verdicts(Path("run"))
+    x, y = held_out_digits(40)
+    retrained = Then(copy.deepcopy(hard_model()))
+    retrained.model[1].bias.data[0] += 1e-6
+    for change, reason in [
+        ({"model": retrained}, "other weights"),
+        ({"model": Then(hard_model(), before=torch.sqrt)}, "other outputs"),
+        ({"data": TensorDataset(x * 0.99, y)}, "other images"),
+        ({"data": TensorDataset(x, torch.cat([y[:-1], y[:1]]))}, "other images or labels"),
+        ({"suite": "b.yaml"}, "other parameters for x"),
+        ({"seed": 1}, "another seed"),
+        ({"crop_pct": 0.5}, "other preprocessing"),
+        ({"precision": "bf16"}, "another precision"),
+    ]:
+        with pytest.raises(RobustvitError, match=reason):
+            robustvit.evaluate(**usual | change)
+    assert verdicts(Path("run")) == before
+
+
+def test_the_same_command_finds_its_folder_and_another_gets_its_own(digits_checkpoint):
+    folders = [
+        robustvit.evaluate(digits_checkpoint, suite="clean", limit=n).folder for n in (20, 20, 21)
+    ]
+    assert folders[0] == folders[1] != folders[2]
+
+
+def test_a_damaged_shard_is_computed_again():
+    run = lambda: robustvit.evaluate(hard_model(), digit_dataset(), out="run")  # noqa: E731
+    expected = run().rows
+    shard = next(Path("run/outcomes").glob("*.parquet"))
+    shard.write_bytes(shard.read_bytes()[:100])
+    assert not Summary([Path("run")]).complete
+    assert run().rows == expected
+
+
+def test_a_folder_in_use_or_with_someone_elses_files_is_refused():
+    summary = robustvit.evaluate(hard_model(), digit_dataset(), "clean", out="run")
+    with (
+        writing_to(Path("run"), summary.manifest, 0),
+        pytest.raises(RobustvitError, match="another run"),
+    ):
+        robustvit.evaluate(hard_model(), digit_dataset(), "clean", out="run")
+    Path("report.md").write_text("my paper")
+    with pytest.raises(RobustvitError, match=r"has a report\.md"):
+        robustvit.evaluate(hard_model(), digit_dataset(), "clean", out=".")
+    assert Path("report.md").read_text() == "my paper"
+
+
+def test_a_dry_run_prints_the_plan_and_writes_nothing(command, digits_checkpoint):
+    status, out, _ = command("attack --suite whitebox --dry-run --target", digits_checkpoint)
+    assert status == 0
+    assert "pgd5-4, pgd7-4, 359 images" in out and "Estimated time" in out
+    assert not Path("reports").exists()
+
+
+@pytest.mark.parametrize(
+    "cell",
+    ["{attack: pgd, eps: 0.131, step_size: 0.03}", "{attack: cw, steps: 60, learning_rate: 0.01}"],
+)
+def test_saved_images_stay_in_the_bound_and_score_what_the_export_says(tmp_path, caplog, cell):
+    caplog.set_level("INFO", "robustvit")
+    (tmp_path / "s.yaml").write_text(f"cells: [{cell}]")
+    model = robustvit.load(hard_model(), size=8, channels=1)
+    data = digit_folders(tmp_path / "data", range(1300, 1400))
+    robustvit.evaluate(model, data, "s.yaml", out="run")  # saving must work on a finished run too
+    crafted = robustvit.evaluate(model, data, "s.yaml", out="run", save_adversarial="adv").rows[1]
+    assert "up to about" in caplog.text
+    (folder,) = (path for path in Path("adv").iterdir() if path.is_dir())
+    rescored = robustvit.evaluate(model, "adv", "clean").rows[0]
+    assert rescored.n == 100 and 10 < rescored.accuracy < 90
+    assert rescored.accuracy == json.loads((folder / "top1.json").read_text())["Sequential"]
+    # Whole pixel values cut a budget of 0.131 to 33/255, which spares a few images.
+    assert abs(rescored.accuracy - crafted.accuracy) <= (4 if crafted.eps else 1)
+    for row in csv.DictReader((folder / "labels.csv").open()):
+        source = data / row["label_from_0"] / row["image"].split("-")[1]
+        change = np.asarray(Image.open(folder / row["image"]), int) - np.asarray(
+            Image.open(source), int
+        )
+        assert np.abs(change).max() / 255 <= (crafted.eps or 1)
+
+
+def test_saved_sets_are_never_mixed(digits_checkpoint):
+    options = {"limit": 10, "only": "fgsm*", "save_adversarial": "adv"}
+    robustvit.evaluate(digits_checkpoint, **options)
+    with pytest.raises(RobustvitError, match="another run's images"):
+        robustvit.evaluate(digits_checkpoint, seed=1, **options)
+    with pytest.raises(RobustvitError, match=r"one folder for each attack.*fgsm-4"):
+        robustvit.evaluate(digits_checkpoint, "adv", "clean")
