@@ -96,8 +96,7 @@ def test_apgd_from_the_same_start_takes_pyautoattacks_path(problem):
     assert 0.2 < robust.float().mean() < 0.8
     assert torch.equal(fooled, ~robust)
     same = (state["best"] - expected).flatten(1).abs().amax(1) < 1e-3
-    print(same.float().mean())
-    assert same.float().mean() > 0.95
+    assert same.float().mean() > 0.99
 
 
 def test_apgd_for_transfer_returns_a_mistake_or_the_clean_image(problem):

@@ -213,9 +213,10 @@ def test_parquet_shards_give_their_images_and_named_labels(tmp_path):
 
 def test_named_sets_come_through_torchvision(tmp_path, monkeypatch):
     pixels = np.arange(2 * 32 * 32 * 3, dtype=np.uint8).reshape(2, 32, 32, 3)
-    cifar = lambda root, train, download: SimpleNamespace(
-        data=pixels, targets=[1, train], classes=["a", "b"]
-    )
+
+    def cifar(root, train, download):
+        return SimpleNamespace(data=pixels, targets=[1, train], classes=["a", "b"])
+
     monkeypatch.setattr(datasets, "CIFAR10", cifar)
     images = Source("cifar10").open()
     assert images.targets.tolist() == [1, 0]
