@@ -13,7 +13,8 @@ from robustvit.report.tables import Table
 
 
 def seconds(work: Callable[[], object]) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    """Of the current CUDA device too, if one is in use."""
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
     wait()
     started = time.perf_counter()
     work()

@@ -67,7 +67,13 @@ def with_foolbox(model: nn.Module, attack: Any) -> Craft:
     }[attack.name]()
     # `run` leaves out the scoring pass, which the benchmark makes itself.
     budget = {} if attack.bound is None else {"epsilon": attack.bound}
-    return lambda x, label: peer.run(wrapped, x, label, **budget)
+
+    def craft(x: Tensor, label: Tensor) -> Tensor:
+        crafted = peer.run(wrapped, x, label, **budget)
+        failed = ~crafted.flatten(1).any(1)  # its CW returns a black image then
+        return x.where(failed[:, None, None, None], crafted)
+
+    return craft
 
 
 def with_both(model: nn.Module, attack: Attack) -> Craft:

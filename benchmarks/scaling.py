@@ -78,6 +78,7 @@ def rescoring(photographs: Path) -> None:
 @click.command(help=__doc__)
 @click.option("--photographs", type=click.Path(exists=True, resolve_path=True, path_type=Path))
 def main(photographs: Path | None) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # ties and memory are measured on the CPU
     print(f"{hardware(torch.device('cpu'))}\n")
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
@@ -85,12 +86,12 @@ def main(photographs: Path | None) -> None:
             "digits", embed_dim=16, depth=1, steps=600, learning_rate=1e-2, out="tiny.pt"
         )
         rows = []
-        for count in (5_000, 50_000):
+        for count in (50, 5_000, 50_000):  # the first shows what starting up costs
             write_digits(Path(f"d{count}"), count)
             started = time.perf_counter()
             memory = peak_mib(attack(f"--target tiny.pt --data d{count} --out run{count}"))
             rows.append([count, round(time.perf_counter() - started, 1), round(memory)])
-        rows.append(["ratio", *(f"{rows[1][at] / rows[0][at]:.2f}" for at in (1, 2))])
+        rows.append(["50,000 over 5,000", *(f"{rows[2][at] / rows[1][at]:.2f}" for at in (1, 2))])
         print_table(["Images", "Seconds", "Peak MiB"], rows)
 
         few, many = "--target tiny.pt --data d5000", "--target tiny.pt --data d50000"
@@ -101,6 +102,8 @@ def main(photographs: Path | None) -> None:
             time.sleep(0.1)
         doomed.kill()
         doomed.wait()
+        if Summary([Path("resumed")]).complete:
+            raise SystemExit("the run finished before it could be killed")
         peak_mib(attack(f"{many} --out resumed", ranks=2))
         ties = [
             differences("tiny ViT: batches of 37 and of 512", "run5000", "batches"),

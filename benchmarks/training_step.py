@@ -15,12 +15,14 @@ import timm
 import torch
 import torch.nn.functional as F
 from common import hardware, print_table, seconds
+from torch.utils.data import TensorDataset
 
 from robustvit.data.label_spaces import imagenet_classes
 from robustvit.data.preprocessing import Preprocessing
 from robustvit.data.sources import Source
 from robustvit.devices import choose_device
 from robustvit.training.batches import Batch, Batches
+from robustvit.training.machine import Machine
 from robustvit.training.networks import starting_point
 from robustvit.training.objectives import make_objective
 from robustvit.training.ranks import Ranks
@@ -44,19 +46,21 @@ def bare_step(batch: Batch, device: torch.device):
 
 def our_step(batch: Batch, device: torch.device, jigsaw: bool):
     # Without EMA, which the bare loop lacks too.
-    recipe = read_recipe("imagenet-small", {"jigsaw": jigsaw, "ema_decay": None})
-    objective = make_objective(
-        starting_point(recipe, imagenet_classes(), (3, 224, 224), ()), recipe
-    )
+    changes = {"jigsaw": jigsaw, "ema_decay": None, "batch_size": len(batch)}
+    recipe, classes = read_recipe("imagenet-small", changes), imagenet_classes()
+    start = starting_point(recipe, classes, (3, 224, 224))
+    images = Source(TensorDataset(batch.x, batch.label)).open()
+    batches = Batches(images, classes, start.model.preprocessing, recipe, seed=0)
     on_gpu = device.type == "cuda"
-    learner = Learner(objective, Ranks(device), 1000, seed=0, bf16=on_gpu, compiled=on_gpu)
-    return lambda: learner.step(0, iter([batch]), 1, len(batch))
+    machine = Machine(len(batch), workers=0, bf16=on_gpu, compiled=on_gpu)
+    learner = Learner(make_objective(start, recipe), Ranks(device), batches, machine)
+    return lambda: learner.step(0, iter([batch]))
 
 
 def loader_rate(data: str, workers: int) -> float:
     images = Source(data).open()
     recipe = read_recipe("imagenet-small", {"batch_size": 32})
-    batches = Batches(images, images.targets, len(images.classes), Preprocessing(), recipe, seed=0)
+    batches = Batches(images, images.classes, Preprocessing(), recipe, seed=0)
     steps = range(16 * max(workers, 1))
     stream = batches.stream(steps, [np.arange(batches.units)], workers, pin=False)
     next(stream)  # the workers have started
@@ -69,6 +73,8 @@ def loader_rate(data: str, workers: int) -> float:
 @click.option("--rounds", default=5)
 def main(data: str | None, device: str | None, rounds: int) -> None:
     where = choose_device(device)
+    if where.type == "cuda":
+        torch.cuda.set_device(where)
     size = 128 if where.type == "cuda" else 16
     label = torch.arange(size)
     batch = Batch(torch.rand(size, 3, 224, 224), label, F.one_hot(label, 1000).float(), label)

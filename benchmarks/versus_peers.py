@@ -27,34 +27,42 @@ from robustvit.data.image_set import ImageSet
 from robustvit.data.label_spaces import model_labels
 from robustvit.data.sources import Source
 from robustvit.data.stream import load_pixels
-from robustvit.devices import choose_device
+from robustvit.devices import choose_device, measuring_on
+from robustvit.engine.run import Run
 from robustvit.engine.suite import Cell, read_suites
+from robustvit.errors import first_line
 from robustvit.evaluation import start
 from robustvit.models.classifier import Classifier
 from robustvit.models.loading import load_all
+from robustvit.results.summary import Summary
 
 SUITES = list(PEERS)
 # Photographs for each suite, chosen so that the whole benchmark stays short.
-PHOTOGRAPHS = {"cpu": (16, 8, 8, 4), "cuda": (128, 64, 64, 32)}
+PHOTOGRAPHS = {"cpu": (16, 8, 8, 4), "cuda": (128, 128, 128, 128)}
 # On a GPU we are timed on this many images, the same photographs over again: it takes a
 # stream to keep a batch full. Times are compared for one image.
 STREAM_LENGTHS = (8192, 8192, 2048, 1024)
-BATCH_SIZES = {"cpu": (2, 4, 8, 16), "cuda": (32, 64, 128, 256)}
+BATCH_SIZES = {"cpu": (2, 4, 8, 16), "cuda": (32, 64, 128)}
 
 
 @dataclass(frozen=True)
 class Setup:
     data: str
     models: tuple[str, ...]  # the target, then the surrogates
-    arch: str | None
     device: torch.device
     suite: str = ""
     photographs: int = 0
 
     def load(self) -> list[Classifier]:
-        return [
-            m.requires_grad_(False).to(self.device) for m in load_all(self.models, arch=self.arch)
-        ]
+        return [m.requires_grad_(False).to(self.device) for m in load_all(self.models, {})]
+
+    def warmed_up(self) -> list[Classifier]:
+        """So that nobody is timed while the device starts."""
+        models = self.load()
+        for model in models:
+            x = torch.rand(2, 3, *model.preprocessing.size, device=self.device, requires_grad=True)
+            torch.autograd.grad(model(x).sum(), x)
+        return models
 
     def images(self, length: int = 0) -> ImageSet:
         chosen = Source(self.data).open().sample(self.photographs, seed=0)
@@ -74,6 +82,7 @@ class Timing:
     passes: dict[str, tuple[int, int]]  # for each model: forward, and of those with a gradient
     accuracy: dict[str, float]
     peak_bytes: int
+    needed: dict[str, tuple[int, int]] | None = None
 
     def per_image(self, total: float) -> float:
         return total / self.images
@@ -124,29 +133,54 @@ def bare_passes(setup: Setup) -> dict[tuple[str, bool], tuple[float, int]]:
     return best
 
 
-def time_ours(setup: Setup, length: int) -> Timing:
-    models, images, runs = setup.load(), setup.images(length), []
+def time_ours(setup: Setup, length: int, compile: bool) -> Timing:
+    models, images, runs = setup.warmed_up(), setup.images(length), []
     real_execute = start.execute
 
-    def execute(run, progress):  # counts from here, so that only needed passes set the limit
-        for runner in run.runners:
-            runner.forward_passes = runner.backward_passes = 0
+    def execute(run, progress):  # lets us see the run's pass counts
         runs.extend([run, real_execute(run, progress)])
         return runs[-1]
 
     surrogates = models[1:] if setup.suite == "blackbox-transfer" else []
     with tempfile.TemporaryDirectory() as out, patch.object(start, "execute", execute):
         options = {"surrogates": surrogates, "device": setup.device, "out": out}
+        options |= {
+            "precision": "fp16" if setup.device.type == "cuda" else "fp32",
+            "compile": compile,
+        }
         took = seconds(lambda: robustvit.evaluate(models[0], images, setup.suite, **options))
     run, summary = runs
     passes = {r.model.name: (r.forward_passes, r.backward_passes) for r in run.runners}
     accuracy = {row.cell: row.accuracy for row in summary.rows}
-    return Timing(took, len(images), passes, accuracy, peak_bytes(setup.device))
+    return Timing(
+        took, len(images), passes, accuracy, peak_bytes(setup.device), needed_passes(run, summary)
+    )
+
+
+def needed_passes(run: Run, summary: Summary) -> dict[str, tuple[int, int]]:
+    """By the recorded outcomes: no probe, trial or verification, and no last point's gradient."""
+    counts = {runner.model.name: np.array([summary.n, 0]) for runner in run.runners}
+    for task in run.tasks:
+        target, source = task.targets[0].model.name, counts[task.source.model.name]
+        verdicts = max(
+            (summary.verdicts[target, c.id] for c in task.job.cells), key=lambda v: v.passes
+        )
+        source[0] += verdicts.passes
+        if task.job.attack.uses_gradient:
+            is_transfer = task.job.surrogate is not None
+            ends = summary.n if is_transfer else verdicts.clean_correct.sum()
+            source[1] += verdicts.passes - ends * (
+                not (is_transfer and task.job.attack.returns_last)
+            )
+            counts[target][0] += summary.n * is_transfer
+    for name in {task.source.model.name for task in run.tasks if task.job.starts_clean}:
+        counts[name][1] += summary.n
+    return {name: (int(forward), int(gradient)) for name, (forward, gradient) in counts.items()}
 
 
 def time_peer(setup: Setup, name: str, bare: dict, autocast: bool) -> Timing:
     torch.manual_seed(0)
-    loaded, images = setup.load(), setup.images()
+    loaded, images = setup.warmed_up(), setup.images()
     models = {model.name: Counted(model, autocast).eval() for model in loaded}
     target, accuracy = loaded[0], {}
     crafts = {
@@ -176,12 +210,17 @@ def time_peer(setup: Setup, name: str, bare: dict, autocast: bool) -> Timing:
     return Timing(took, len(images), passes, accuracy, peak_bytes(setup.device))
 
 
+def _on_its_device(function, setup: Setup, *arguments):
+    with measuring_on(setup.device):  # everyone gets the same fp32 and the same attention kernels
+        return function(setup, *arguments)
+
+
 def in_a_fresh_process(function, *arguments):
     # The server has the libraries imported, and has never touched a GPU.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["__main__"])
     with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(function, *arguments).result()
+        return pool.submit(_on_its_device, function, *arguments).result()
 
 
 def report(suite: str, timings: dict[str, Timing], bare: dict) -> list[object]:
@@ -217,7 +256,7 @@ def report(suite: str, timings: dict[str, Timing], bare: dict) -> list[object]:
     print_table(["Accuracy", *timings], accuracies)
     limit = sum(
         (forward - gradient) * bare[name, False][0] + gradient * bare[name, True][0]
-        for name, (forward, gradient) in ours.passes.items()
+        for name, (forward, gradient) in (ours.needed or {}).items()
     )
     plain = [row for row in rows[1:] if "autocast" not in row[0]]
     fastest = min(plain, key=lambda row: float(row[-1]), default=["none was run", "–"])
@@ -226,19 +265,23 @@ def report(suite: str, timings: dict[str, Timing], bare: dict) -> list[object]:
 
 @click.command(help=__doc__)
 @click.option("--data", required=True, help="Photographs with ImageNet labels.")
-@click.option("--target", default="deit-small", help="A name, or a file of weights with --arch.")
+@click.option("--target", default="deit-small", help="A name, or local weights as FILE::arch=NAME.")
 @click.option("--surrogate", "surrogates", multiple=True, default=["vit-small", "resnet50"])
-@click.option("--arch", help="The architecture of local weights.")
 @click.option("--suite", "suites", multiple=True, type=click.Choice(SUITES), default=SUITES)
 @click.option("--photographs", type=int, help="For every suite.")
 @click.option("--device")
-@click.option("--minutes", type=float, help="Start nothing new after this long.  [GPU default: 7]")
-def main(data, target, surrogates, arch, suites, photographs, device, minutes) -> None:
+@click.option(
+    "--compile", is_flag=True, help="Compile ours, on the clock, for a stream 8 times as long."
+)
+@click.option(
+    "--minutes", type=float, help="Start nothing new after this long.  [GPU default: 6.5]"
+)
+def main(data, target, surrogates, suites, photographs, device, compile, minutes) -> None:
     where = choose_device(device)
     on_gpu = where.type == "cuda"
-    deadline = time.monotonic() + 60 * (minutes or (7 if on_gpu else np.inf))
+    deadline = time.monotonic() + 60 * (minutes or (6.5 if on_gpu else np.inf))
     models = (target, *(surrogates if "blackbox-transfer" in suites else ()))
-    base = Setup(data, models, arch, where)
+    base = Setup(data, models, where)
     bare = in_a_fresh_process(bare_passes, base)
     print(f"{hardware(where)}\n")
     rates = [
@@ -253,7 +296,14 @@ def main(data, target, surrogates, arch, suites, photographs, device, minutes) -
         setup = replace(
             base, models=needed, suite=suite, photographs=photographs or PHOTOGRAPHS[where.type][at]
         )
-        turns = {"robustvit": (time_ours, setup, STREAM_LENGTHS[at] * on_gpu)}
+        turns = {
+            "robustvit": (
+                time_ours,
+                setup,
+                STREAM_LENGTHS[at] * on_gpu * (8 if compile else 1),
+                compile,
+            )
+        }
         for name in PEERS[suite]:
             if not all(map(find_spec, name.split("+"))):
                 print(f"{name} is not installed, and is left out.\n")
@@ -266,8 +316,11 @@ def main(data, target, surrogates, arch, suites, photographs, device, minutes) -
             if time.monotonic() > deadline:
                 print(f"Out of time: {name} was not run on {suite}.\n")
             else:
-                timings[name] = in_a_fresh_process(*turn)
-        if timings:
+                try:
+                    timings[name] = in_a_fresh_process(*turn)
+                except RuntimeError as error:  # such as a peer that runs out of memory
+                    print(f"{name} failed on {suite}: {first_line(error)}\n")
+        if "robustvit" in timings:
             summary.append(report(suite, timings, bare))
     print_table(["Suite", "Fastest peer", "Times as fast", "Share of the limit"], summary, labels=2)
 

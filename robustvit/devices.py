@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from robustvit.errors import RobustvitError
 
@@ -14,6 +15,12 @@ def rank_and_world() -> tuple[int, int]:
     if "TORCHELASTIC_RUN_ID" not in os.environ and "LOCAL_RANK" not in os.environ:
         return 0, 1
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def usable_cores() -> int:
+    """This rank's share of the cores that Slurm or a container has left it."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max((cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -46,18 +53,38 @@ def private_randomness(seed: int, device: torch.device | None = None) -> Iterato
 
 
 @contextmanager
-def true_fp32(device: torch.device) -> Iterator[None]:
-    """Turn off TF32 and any autocast of the caller's."""
+def measuring_on(device: torch.device) -> Iterator[None]:
+    """Make `device` current and fp32 exact, whatever the caller had set."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(_without_tf32())
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(attention_for_any_batch())
+        yield
+
+
+def attention_for_any_batch() -> AbstractContextManager:
+    """Fused attention, but not cuDNN's, which builds a new plan for every batch size."""
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
     backends = torch.backends
     switches = [backends.cuda.matmul, backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    switches += [backends.cudnn.conv, backends.cudnn.rnn]  # type: ignore[attr-defined]
+    switches += [backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.conv]  # type: ignore[attr-defined]
     before = [switch.fp32_precision for switch in switches]
     # torch has two sets of switches and raises when they disagree. These setters move both.
     torch.set_float32_matmul_precision("highest")
     backends.cudnn.allow_tf32 = False
+    for switch in switches:  # they would otherwise inherit a setting for a whole backend
+        switch.fp32_precision = "ieee"
     try:
-        with torch.autocast(device.type, enabled=False):
-            yield
+        yield
     finally:
         if before[0] == "tf32":
             torch.set_float32_matmul_precision("medium" if before[1] == "bf16" else "high")

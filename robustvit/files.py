@@ -1,11 +1,13 @@
 """Where files live, and how they are written so that a crash never leaves half of one."""
 
+import csv
 import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from io import StringIO
 from pathlib import Path
 from typing import BinaryIO
 
@@ -42,6 +44,15 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as stream:
         stream.write(text.encode(errors="backslashreplace"))
+
+
+def write_table(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    """CSV with the last row's columns. Earlier rows may lack some."""
+    table = StringIO()
+    writer = csv.DictWriter(table, list(rows[-1]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    write_text(path, table.getvalue())
 
 
 def read_text(path: Path, most_bytes: int) -> str:

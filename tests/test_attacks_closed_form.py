@@ -131,7 +131,9 @@ def test_log_odds_has_the_direction_of_cross_entropy():
 
 
 @pytest.mark.parametrize(
-    "after", [lambda z: 1000 * z, lambda z: z.softmax(1)], ids=["x1000", "softmax"]
+    "after",
+    [lambda z: 1000 * z, lambda z: z.softmax(1), torch.sigmoid],
+    ids=["x1000", "softmax", "sigmoid"],
 )
 def test_saturated_outputs_do_not_hide_errors(after):
     x, y = held_out_digits()

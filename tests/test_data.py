@@ -88,7 +88,22 @@ def test_splits_litter_and_letter_case(tmp_path):
     assert len(Source(tmp_path / "d").open("train")) == 6
 
 
-def test_a_class_called_train_is_not_a_split(tmp_path):
+def test_numbered_folders_of_a_model_without_names_are_never_guessed(tmp_path):
+    root, unnamed = folders(tmp_path / "d", *map(str, range(12))), placeholders(12)
+    with pytest.raises(RobustvitError, match="10 before 2"):
+        labels_of(Source(root), unnamed)
+    assert labels_of(Source(root, label_base=0), unnamed)["10/0.png"] == 10
+    dataset = datasets.ImageFolder(root)
+    assert list(labels_of(Source(dataset), unnamed).values()) == dataset.targets
+
+
+def test_a_class_with_a_splits_name_is_not_a_split(tmp_path):
+    assert Source(folders(tmp_path / "e", "invalid", "valid")).open().classes == (
+        "invalid",
+        "valid",
+    )
+    folders(tmp_path / "f", "train/a", "train/b", "unlabelled")
+    assert Source(tmp_path / "f").open("train").classes == ("a", "b")
     assert Source(folders(tmp_path / "d", "car", "train")).open().classes == ("car", "train")
 
 

@@ -29,6 +29,7 @@ from robustvit.attacks.cw import CW
 from robustvit.attacks.fgsm import FGSM
 from robustvit.attacks.pgd import PGD
 from robustvit.data.preprocessing import Preprocessing
+from robustvit.engine import runner as runner_module
 from robustvit.engine.rows import FAULTS
 from robustvit.engine.runner import Runner
 from robustvit.models.classifier import Classifier
@@ -292,3 +293,36 @@ def test_cw_reports_the_distance_of_its_successes(tmp_path):
     expected = (found.image - x)[flipped].flatten(1).norm(dim=1).quantile(0.5)
     result = robustvit.evaluate(hard_model(), TensorDataset(x, y), suite).rows[1]
     assert result.median_distance == pytest.approx(float(expected), rel=1e-4)
+
+
+def test_on_a_cpu_a_fooled_image_skips_its_backward_pass_and_nothing_else_changes(monkeypatch):
+    torch.manual_seed(0)
+    network = timm.create_model("deit_tiny_patch16_224", img_size=32, depth=2, num_classes=10)
+    x = torch.rand(9, 3, 32, 32)
+    y, attack = network(x).argmax(1), PGD(eps=0.02, step_size=0.004)
+    together = run_attack(attack, network, x, y)
+    monkeypatch.setattr(runner_module, "LEAST_ACTIVATION_BYTES_APART", 0)
+    backward_rows, real_gradient = [], Runner.gradient
+
+    def gradient(self, loss, x, wanted):
+        result = real_gradient(self, loss, x, wanted)
+        backward_rows.append(int(result.flatten(1).any(1).sum()))
+        return result
+
+    monkeypatch.setattr(Runner, "gradient", gradient)
+    threads = torch.get_num_threads()
+    apart = run_attack(attack, network, x, y)
+    assert len(set(together.age.tolist())) > 2 and torch.equal(apart.age, together.age)
+    assert (apart.image != together.image).float().mean() < 1e-3
+    assert sum(backward_rows) == apart.age.sum()
+    assert torch.get_num_threads() == threads
+
+
+def test_a_query_attack_that_beats_the_white_box_ones_is_pointed_out(tmp_path):
+    misleading = Then(hard_model(), before=lambda x: 2 * x.detach() - x)
+    suite = suite_file(
+        tmp_path, "cells: [{attack: apgd, eps: 0.2}, {attack: square, eps: 0.2, queries: 50}]"
+    )
+    for model, is_flagged in ((misleading, True), (hard_model(), False)):
+        summary = robustvit.evaluate(model, digit_dataset(100), suite)
+        assert ("too high" in (summary.folder / "report.md").read_text()) == is_flagged

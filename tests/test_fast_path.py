@@ -112,6 +112,16 @@ def test_a_compiled_run_uses_three_shapes_and_changes_no_outcome(tmp_path, monke
     assert verdicts(runs[0].folder) == verdicts(runs[1].folder)
 
 
+def test_a_compiler_that_fails_costs_only_speed(monkeypatch, caplog):
+    def broken(*arguments):
+        raise RuntimeError("no C compiler")
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: broken)
+    runs = [robustvit.evaluate(hard_model(), digit_dataset(), compile=c) for c in (True, False)]
+    assert verdicts(runs[0].folder) == verdicts(runs[1].folder)
+    assert "going on without it" in caplog.text
+
+
 def in_reduced_precision(change):
     """A model that is `hard_model` in fp32, and something else under autocast."""
     return Then(hard_model(), before=lambda x: change(x) if torch.is_autocast_enabled("cpu") else x)
@@ -141,6 +151,15 @@ def test_reduced_precision_that_misses_successes_gives_way_to_fp32(tmp_path, cap
     )
     assert verdicts(guarded.folder) == verdicts(exact.folder)
     assert "going on in fp32" in caplog.text
+    # The finding binds a later run in the same folder, whose own trial might be too short.
+    for shard in (guarded.folder / "outcomes").glob("*"):
+        shard.unlink()
+    caplog.clear()
+    robustvit.evaluate(
+        misleading, digit_dataset(300), "s.yaml", precision="bf16", out=guarded.folder, **options
+    )
+    assert {row["precision"] for row in outcome_rows(guarded.folder)} == {None, "fp32"}
+    assert "going on in fp32" not in caplog.text
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])

@@ -9,13 +9,14 @@ import timm
 import torch
 from PIL import Image
 from safetensors.torch import save_file
-from toys import digit_folders, outcome_rows, picture, seeded
+from toys import Then, digit_dataset, digit_folders, hard_model, outcome_rows, picture, seeded
 
 import robustvit
 from robustvit import RobustvitError
 from robustvit.data.preprocessing import Preprocessing
 from robustvit.models.architectures import Architecture
 from robustvit.models.checkpoint import Checkpoint
+from robustvit.models.loading import load_all
 from robustvit.models.registry import download_place, named_models
 from robustvit.results.summary import Summary
 
@@ -60,6 +61,28 @@ def test_foreign_weights_give_timms_logits(deit, layout):
     }.get(layout, weights)
     (save_file if layout == "safetensors" else torch.save)(content, path)
     assert torch.allclose(robustvit.load(path, arch="deit-tiny")(X), deit(normalised(X)), atol=1e-5)
+
+
+def test_settings_reach_only_the_model_that_they_are_for(deit):
+    torch.save(deit.state_dict(), "a.pth")
+    grey = timm.create_model("resnet18", in_chans=1, num_classes=3).eval()
+    torch.save(grey.state_dict(), "b.pth")
+    own = "b.pth::arch=resnet18::channels=1::mean=0::std=1"
+    first, second = load_all(["a.pth", own], {"arch": "deit-tiny"})
+    assert torch.allclose(first(X), deit(normalised(X)), atol=1e-5)
+    assert torch.equal(second(X[:, :1]), grey(X[:, :1]))
+    with pytest.raises(RobustvitError, match="unknown key epsilon"):
+        robustvit.evaluate("a.pth", epsilon=0.1)
+
+
+def test_a_surrogate_keeps_its_own_normalisation_and_must_beat_chance():
+    target = Then(hard_model(), before=lambda x: x / 4 + 0.5)
+    options = {"suite": "blackbox-transfer", "only": "*/mi", "mean": 0.5, "std": 0.25}
+    summary = robustvit.evaluate(target, digit_dataset(200), surrogates=hard_model(), **options)
+    assert summary.manifest["surrogates"]["Sequential"]["preprocessing"]["std"] == [1]
+    guessing = Then(hard_model(), lambda logits: logits.roll(1, 1))
+    with pytest.raises(RobustvitError, match="about chance"):
+        robustvit.evaluate(target, digit_dataset(200), surrogates=guessing, **options)
 
 
 def test_weights_that_do_not_fit_are_named(deit):
@@ -192,8 +215,9 @@ def test_a_target_is_never_scored_on_its_training_images_by_default(tmp_path):
 
     assert len(held_out) == 20 and scored(None) == scored(data) == held_out
     moved = data.rename(tmp_path / "moved")
+    (moved / held_out.pop()).unlink()
     assert scored(moved) == held_out
-    assert len(scored(moved, split="all")) == 200
+    assert len(scored(moved, split="all")) == 199
 
 
 def test_pretrained_deit_tiny_knows_real_photographs_and_pgd_fools_it(shared_data):

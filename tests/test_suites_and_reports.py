@@ -54,6 +54,11 @@ def test_budgets_are_labelled_apart_and_a_bare_8_is_refused():
         cells(["autoattack"], eps=["8"])
 
 
+def test_a_budget_past_the_suites_own_stretches_the_step():
+    found = cells(["whitebox"], eps=["2/255", "64/255"])
+    assert [255 * found[cell].step_size for cell in ("pgd7-2", "pgd7-64")] == pytest.approx([2, 8])
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -150,7 +155,14 @@ def test_reports_join_runs_on_the_same_images_only(command):
         ("report .", "not a run folder"),
         ("train --out junk.pt", "choose another --out"),
         ("train --jigsaw --mask-ratio 1", "below 1"),
-        ("train --eta 1", "need --jigsaw"),
+        ("train --eta 1", "no effect without --jigsaw"),
+        ("train --recipe digits --mask-ratio 0.2", "no effect without --jigsaw"),
+        ("train --init CKPT --arch resnet18", "leave out --arch"),
+        ("train --init CKPT --set input_size=9", "multiple of the patch size"),
+        ("train --epochs 1 --set epochs=2", "both as an option"),
+        ("train --arch jigsaw-deit-small --set pretrained=true", "downloaded by hand"),
+        ("attack --suite clean --target CKPT --mean 0.9", "--mean would have no effect"),
+        ("eval --target CKPT --label-column x", "carries its own labels"),
         ("train --set learning_rat=1", "did you mean learning_rate"),
         ("train --adversarial 4", "4/255"),
         ("train --jigsaw --arch resnet18", "needs a plain ViT or a Swin"),

@@ -22,6 +22,7 @@ from robustvit import RobustvitError
 from robustvit.data.label_spaces import imagenet_classes
 from robustvit.data.preprocessing import Preprocessing
 from robustvit.data.sources import Source
+from robustvit.models.jigsaw import JigsawBranch
 from robustvit.settings import shipped_names
 from robustvit.training.batches import Batches, join
 from robustvit.training.networks import starting_point
@@ -99,7 +100,9 @@ def test_another_run_never_overwrites_a_checkpoint_and_the_same_one_is_not_redon
     robustvit.train(steps=2, **TINY)
     written = Path("ckpt.pt").stat().st_mtime_ns
     for change in ({"jigsaw": True}, {"seed": 1}, {"steps": 3}):
-        with pytest.raises(RobustvitError, match="choose another --out"):
+        with pytest.raises(
+            RobustvitError, match=f"other {next(iter(change))}; choose another --out"
+        ):
             robustvit.train(**{"steps": 2} | TINY | change)
     robustvit.train(steps=2, **TINY)
     assert Path("ckpt.pt").stat().st_mtime_ns == written
@@ -123,7 +126,7 @@ def test_a_nan_loss_or_a_full_disk_keeps_the_last_good_checkpoint(monkeypatch, f
     with pytest.raises(RobustvitError, match=fault):
         robustvit.train(steps=20, validate_every=5, **TINY)
     assert saved("ckpt.pt")["training"]["step"] == 5
-    assert "unfinished" in robustvit.load("ckpt.pt").description
+    assert robustvit.load("ckpt.pt").unfinished
     assert not list(Path().glob(".*.tmp"))
 
 
@@ -182,7 +185,7 @@ def optimizer_for(name):
         name, {"arch": "small-vit", "embed_dim": 12, "depth": 1, "pretrained": False}
     )
     objective = make_objective(starting_point(recipe, ("a", "b"), (3, 8, 8), ()), recipe)
-    return make_optimizer(objective, recipe), recipe, objective
+    return make_optimizer(objective, recipe, recipe.batch_size), recipe, objective
 
 
 @pytest.mark.parametrize(
@@ -199,7 +202,9 @@ def optimizer_for(name):
 )
 def test_schedules_give_the_published_rates(name, rates):
     optimizer, recipe, _ = optimizer_for(name)
-    schedule = Schedule(optimizer, recipe, steps_per_epoch=10)
+    schedule = Schedule(
+        optimizer, recipe, recipe.batch_size, recipe.steps or 10 * recipe.epochs, 10
+    )
     for step, rate in rates.items():
         schedule.set(step)
         assert optimizer.param_groups[0]["lr"] == pytest.approx(rate, rel=1e-4)
@@ -228,7 +233,7 @@ def test_mixed_pixels_and_mixed_targets_agree():
     )
     images = Source(shades).open()
     recipe = read_recipe("digits", {"batch_size": 8, "mixup": 0.8, "cutmix": 1, "smoothing": 0})
-    source = Batches(images, images.targets, 2, Preprocessing((8, 8), 1), recipe, seed=0)
+    source = Batches(images, images.classes, Preprocessing((8, 8), 1), recipe, seed=0)
     mixed = join([source[step, np.array([1, 3])] for step in range(20)])
     assert torch.allclose(mixed.x.mean((1, 2, 3)), mixed.target[:, 1], atol=1e-6)
     assert ((mixed.target[:, 1] > 0.05) & (mixed.target[:, 1] < 0.95)).any()
@@ -238,7 +243,7 @@ def test_an_epoch_shows_each_image_once_or_a_third_of_them_three_times():
     images = Source(TensorDataset(torch.zeros(24, 1, 8, 8), torch.arange(24))).open()
     for repeats in (1, 3):
         recipe = read_recipe("digits", {"batch_size": 6, "repeats": repeats})
-        source = Batches(images, images.targets, 24, Preprocessing((8, 8), 1), recipe, seed=0)
+        source = Batches(images, images.classes, Preprocessing((8, 8), 1), recipe, seed=0)
         shown = join([source[step, np.arange(3)] for step in range(4)]).label.bincount()
         assert shown[shown > 0].tolist() == [repeats] * (24 // repeats)
 
@@ -296,7 +301,13 @@ def test_adversarial_training_buys_robustness(digits_checkpoint):
     robust = {}
     for out, eps in (("plain.pt", None), ("hardened.pt", "14/255")):
         robustvit.train(
-            init=digits_checkpoint, steps=120, adversarial=eps, jigsaw=True, out=out, **TINY
+            init=digits_checkpoint,
+            steps=120,
+            adversarial=eps,
+            jigsaw=True,
+            out=out,
+            learning_rate=6e-3,
+            device="cpu",
         )
         robust[out] = robustvit.evaluate(out, only="pgd7*", eps="14/255").rows[1].accuracy
     assert robust["hardened.pt"] > robust["plain.pt"] + 3
@@ -306,9 +317,7 @@ def test_co_teaching_passes_low_loss_images_to_the_peer(digits_checkpoint):
     recipe = read_recipe("digits", {"objective": "co-teaching", "forget_rate": 0.25, "mixup": 0})
     start = starting_point(recipe, tuple("0123456789"), (1, 8, 8), [digits_checkpoint] * 2)
     images = Source("digits").open()
-    batch = Batches(images, images.targets, 10, start.model.preprocessing, recipe, 0)[
-        0, np.arange(32)
-    ]
+    batch = Batches(images, images.classes, start.model.preprocessing, recipe, 0)[0, np.arange(32)]
     corrupted = torch.arange(64) % 8 == 0
     batch.label[corrupted] = (batch.label[corrupted] + 5) % 10
     for_first, for_second, _ = make_objective(start, recipe).prepare(batch, 0, 0.5)
@@ -361,3 +370,37 @@ def test_eval_gives_scikit_learns_top1_and_top5_on_each_set(command, tmp_path, d
         (line,) = (words for words in map(str.split, out.splitlines()) if words[1:2] == [name])
         expected = [f"{100 * top_k_accuracy_score(y[rows], logits[rows], k=k):.1f}" for k in (1, 5)]
         assert [line[3], line[5]] == expected
+
+
+def test_co_teaching_forgets_the_same_images_however_the_batch_is_cut(digits_checkpoint):
+    options = {
+        "objective": "co-teaching",
+        "init": [digits_checkpoint] * 2,
+        "steps": 2,
+        "device": "cpu",
+    }
+    whole, cut = (robustvit.train(micro_batch=n, out=f"{n}.pt", **options) for n in (64, 4))
+    assert cut.training["history"][-1] == pytest.approx(whole.training["history"][-1], abs=1e-3)
+
+
+def test_the_authors_weights_keep_both_heads_once_their_classes_are_named():
+    network = timm.create_model("deit_tiny_patch16_224", num_classes=2)
+    head = JigsawBranch(network, 0.5).head.state_dict()
+    torch.save(
+        {"net": network.state_dict() | {f"jigsaw.{k}": v for k, v in head.items()}}, "net.pth"
+    )
+    arguments = (read_recipe("co-teaching"), ("a", "b"), (3, 224, 224), ["net.pth"] * 2)
+    with pytest.raises(RobustvitError, match="--classes"):
+        starting_point(*arguments, {"arch": "deit-tiny"})
+    start = starting_point(*arguments, {"arch": "deit-tiny", "classes": ["b", "a"]})
+    assert torch.equal(start.model.network.nets[1].head.weight, network.head.weight.flip(0))
+    assert torch.equal(start.jigsaw_heads[0]["4.weight"], head["4.weight"])
+
+
+def test_an_unreadable_image_met_during_training_is_named_and_passed_over(tmp_path, caplog):
+    images = Source(digit_folders(tmp_path / "d", range(20))).open()
+    (tmp_path / "d" / images.names[1]).write_bytes(b"broken")
+    recipe = read_recipe("digits", {"augment": "crop", "mixup": 0})
+    batch = Batches(images, images.classes, Preprocessing((8, 8), 1), recipe, 0)[0, np.arange(20)]
+    assert batch.label.bincount().tolist() == [1, 3] + [2] * 8
+    assert images.names[1] in caplog.text

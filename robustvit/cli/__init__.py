@@ -32,7 +32,11 @@ class _AboveTheBar(logging.Handler):
         from robustvit.devices import rank_and_world
         from robustvit.progress import console
 
-        if record.levelno >= logging.WARNING or rank_and_world()[0] == 0:
+        if (
+            record.levelno >= logging.WARNING
+            or hasattr(record, "from_any_rank")
+            or rank_and_world()[0] == 0
+        ):
             console.print(record.getMessage())
 
 
@@ -42,6 +46,7 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def main(args: list[str] | None = None) -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     log = logging.getLogger("robustvit")
     log.setLevel(logging.INFO)
     log.handlers, log.propagate = [_AboveTheBar()], False

@@ -9,7 +9,10 @@ training_options = options.together(
     options.label_file_options,
     click.option("--recipe", metavar="NAME|FILE", help="[default: one that fits the data]"),
     click.option("--arch", metavar="NAME", help="deit-tiny, small-vit, any timm name, …"),
-    click.option("--init", multiple=True, metavar="FILE", help="A checkpoint to start from."),
+    click.option(
+        "--init", multiple=True, metavar="MODEL", help="A checkpoint or named model to start from."
+    ),
+    click.option("--classes", metavar="FILE", help="The classes of bare --init weights, in order."),
     click.option("--epochs", type=options.COUNT),
     click.option("--batch-size", type=options.COUNT, help="Images to a step, over all ranks."),
     click.option("--adversarial", metavar="4/255", help="Train on PGD images of this budget."),
@@ -40,7 +43,10 @@ def as_keywords(fields: tuple[str, ...], **settings: Any) -> dict[str, Any]:
         except (yaml.YAMLError, ValueError):
             raise click.BadParameter(f"{field} is not FIELD=VALUE", param_hint="--set") from None
     check_keys(changes, Recipe.__dataclass_fields__, "--set")
-    return {key: value for key, value in settings.items() if value is not None} | changes
+    given = {key: value for key, value in settings.items() if value is not None}
+    if twice := given.keys() & changes.keys():
+        raise click.UsageError(f"{twice.pop()} is given both as an option and with --set")
+    return given | changes
 
 
 @click.command()
@@ -54,9 +60,6 @@ def as_keywords(fields: tuple[str, ...], **settings: Any) -> dict[str, Any]:
 def train(pretext: bool, **settings: Any) -> None:
     """Train DeiT, or with --jigsaw Jigsaw-ViT. The same command resumes a stopped run."""
     keywords = as_keywords(objective="pretext" if pretext else None, **settings)
-    uses_branch = keywords.get("jigsaw") or "objective" in keywords or "recipe" in keywords
-    if not uses_branch and keywords.keys() & {"eta", "mask_ratio"}:
-        raise click.UsageError("--eta and --mask-ratio need --jigsaw")
 
     from robustvit.training.start import train
 

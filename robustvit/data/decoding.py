@@ -4,7 +4,9 @@ from io import BytesIO
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
 
+from robustvit.data.image_set import Raw
 from robustvit.errors import RobustvitError, first_line
 
 MOST_PIXELS = 80_000_000
@@ -50,6 +52,14 @@ def decode(raw: bytes | np.ndarray | Image.Image, name: str, draft: bool = False
         raise RobustvitError(
             f"{name} is not a readable image ({cause}); mend or remove it"
         ) from error
+
+
+def shape_of(raw: Raw, name: str) -> tuple[int, ...]:
+    """Channels, height and width."""
+    if isinstance(raw, Tensor):
+        return tuple(raw.shape)
+    picture = decode(raw, name)
+    return len(picture.getbands()), picture.height, picture.width
 
 
 def _eight_bit(picture: Image.Image) -> Image.Image:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from robustvit.data.decoding import SUFFIXES
-from robustvit.data.image_set import ImageSet, index_classes
+from robustvit.data.image_set import ImageSet, Unlabelled, index_classes
 from robustvit.data.label_file import read_labels
 from robustvit.errors import RobustvitError, some_of
 
@@ -70,17 +70,21 @@ def open_folder(
     parts = [name.split("/")[depth:] for name in names]
     class_folders = {part[0] for part in parts if len(part) > 1}
     labels = labels or _label_file_in(folder, has_classes=len(class_folders) > 1)
+    if not labels and not class_folders:  # flat splits may share one table above them
+        labels = _label_file_in(root, has_classes=False)
     if labels is not None:
         found = read_labels(labels, names, label_column)
         return labelled_files(
             root, found.labels, split=split, label_base=found.base, notes=found.notes
         )
+    if label_column and class_folders:
+        raise RobustvitError(f"{folder} is labelled by its folders; leave out --label-column")
     if not class_folders:
-        raise RobustvitError(f"{folder} has no class folders; give its labels with --labels FILE")
+        raise Unlabelled(f"{folder} has no class folders; give its labels with --labels FILE")
     if loose := [part[0] for part in parts if len(part) == 1]:
         raise RobustvitError(f"{folder} has images outside any class folder: {some_of(loose)}")
     by_folder = {name: part[0] for name, part in zip(names, parts, strict=True)}
-    return labelled_files(root, by_folder, split=split)
+    return labelled_files(root, by_folder, split=split, from_folders=True)
 
 
 def _label_file_in(folder: Path, has_classes: bool) -> Path | None:

@@ -15,6 +15,10 @@ from robustvit.errors import RobustvitError
 Raw = bytes | np.ndarray | Image.Image | Tensor
 
 
+class Unlabelled(RobustvitError):
+    """The images are there, but the labels that were asked for are not."""
+
+
 @dataclass(frozen=True)
 class ImageSet:
     source: str
@@ -28,6 +32,8 @@ class ImageSet:
     numbered: bool = False
     # What the first class is called, if labels are numbers. None: nobody has said.
     label_base: int | None = 0
+    base_is_stated: bool = False
+    from_folders: bool = False
     notes: tuple[str, ...] = ()
     thread_safe: bool = True
     rows: np.ndarray | None = field(default=None, repr=False)
@@ -76,6 +82,10 @@ class ImageSet:
         order = self.spread_order(seed=-1)
         count = min(max(round(share * len(self)), 1), most)
         return self.subset(order[count:]), replace(self.subset(order[:count]), split="held-out")
+
+
+# An opener for each split.
+Splits = dict[str, Callable[[], ImageSet]]
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:

@@ -35,7 +35,7 @@ class ImageIndex:
     """Finds an image by any ending of its path, with or without its suffix, in any case."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self._exact = set(names)
+        self._exact, self.example = set(names), names[0]
         self._endings: dict[str, list[str]] = defaultdict(list)
         self._whole: dict[str, list[str]] = defaultdict(list)
         for name in names:
@@ -48,7 +48,7 @@ class ImageIndex:
 
     @staticmethod
     def _parts(path: str) -> list[str]:
-        return re.split(r"[/\\]+", unicodedata.normalize("NFC", path).casefold())
+        return re.split(r"[/\\]+", unicodedata.normalize("NFKC", path).casefold())
 
     def find(self, cell: str) -> list[str]:
         if cell in self._exact:
@@ -87,7 +87,7 @@ def read_labels(path: Path, names: Sequence[str], column: str | None = None) -> 
         if header and any(cells[len(header) :]):
             raise RobustvitError(f"{place}: more cells than the header has; quote the label")
         label = label.split()[0] if title == "predictionstring" else label
-        label = re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", label)  # a spreadsheet's 7.0
+        label = _as_typed(label)
         if labels.setdefault(matches[0], label) != label:
             raise RobustvitError(f"{place}: {name} was already labelled {labels[matches[0]]}")
 
@@ -101,6 +101,15 @@ def read_labels(path: Path, names: Sequence[str], column: str | None = None) -> 
         notes.append(f"Left out: {len(unlabelled)} images not in {path.name} ({examples}).")
     is_nips_2017 = title == "truelabel" and "imageid" in header
     return Labels(labels, 1 if is_nips_2017 else LABEL_HEADERS.get(title), tuple(notes))
+
+
+def _as_typed(label: str) -> str:
+    """Undo a spreadsheet's 7.0 and numpy's 7.0e+00."""
+    label = unicodedata.normalize("NFKC", label)
+    if re.fullmatch(r"\d+([.,]0{1,2}|(\.\d+)?[eE]\+\d\d?)", label):
+        number = float(label.replace(",", "."))
+        return str(int(number)) if number.is_integer() else label
+    return label
 
 
 def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
@@ -136,7 +145,9 @@ def _layout(path: Path, text: str, images: ImageIndex) -> tuple[str, int]:
             return best
     if "\0" in text:
         raise RobustvitError(f"{path} is not UTF-8 text; save it as UTF-8")
-    raise RobustvitError(f"{path}: no row has both a label and the name of an image in --data")
+    raise RobustvitError(
+        f"{path}: no row has both a label and the name of an image, such as {images.example}"
+    )
 
 
 def _label_column(

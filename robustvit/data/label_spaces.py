@@ -1,6 +1,7 @@
 """Match the classes that data names to a model's outputs, or say why they do not match."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
@@ -10,6 +11,9 @@ from timm.data import ImageNetInfo
 
 from robustvit.data.image_set import ImageSet
 from robustvit.errors import RobustvitError, some_of
+
+# In place of a mapping: the data's own numbering is the model's.
+BY_POSITION: dict[str, int] = {}
 
 
 @cache
@@ -26,39 +30,46 @@ def placeholders(count: int) -> tuple[str, ...]:
     return tuple(f"#{index}" for index in range(count))
 
 
+def classes_for(outputs: int) -> tuple[str, ...]:
+    """What a model is taken to predict when nothing names its classes."""
+    return imagenet_classes() if outputs == 1000 else placeholders(outputs)
+
+
 def model_labels(images: ImageSet, classes: tuple[str, ...], model: str) -> np.ndarray:
     """For each image, the index of its class among the model's outputs."""
     present = [images.classes[index] for index in np.unique(images.targets)]
     index_of = _match(images, present, classes, model)
+    if index_of is BY_POSITION:  # names can repeat, as ImageNet's two cranes do
+        return images.targets
     return np.array([index_of.get(name, -1) for name in images.classes])[images.targets]
 
 
 def _match(
     images: ImageSet, present: list[str], classes: tuple[str, ...], model: str
 ) -> dict[str, int]:
-    exact = {name: index for index, name in enumerate(classes)}
+    all_numbers = all(name.isdecimal() for name in present)
+    if all_numbers and images.base_is_stated:
+        return _by_number(images, present, len(classes), model)
+    unnamed = (
+        _for_unnamed(images, len(classes), all_numbers, model) if is_placeholder(classes) else None
+    )
+    if unnamed is not None:
+        return unnamed
+
+    exact = _positions(classes)
     loose = _spellings(classes)
     candidates = {n: {exact[n]} if n in exact else loose.get(_plain(n), set()) for n in present}
     distinct_names = len(set(images.classes)) == len(images.classes)
     if distinct_names and all(len(found) == 1 for found in candidates.values()):
         return {name: found.pop() for name, found in candidates.items()}
 
-    has_own_numbers = all(name.isdecimal() for name in classes)
-    if all(name.isdecimal() for name in present) and not has_own_numbers:
+    if all_numbers and not all(name.isdecimal() for name in classes):
         return _by_number(images, present, len(classes), model)
-    same_count = len(images.classes) == len(classes)
-    by_position = (
-        (is_placeholder(images.classes) and len(images.classes) <= len(classes))
-        or (
-            is_placeholder(classes)
-            and (same_count or (images.numbered and len(images.classes) < len(classes)))
-        )
-        or (images.numbered and same_count and classes == imagenet_classes())
-    )
-    if by_position:
-        # Without a numbering of its own, a folder is numbered as torchvision's ImageFolder does.
-        order = images.classes if images.numbered else sorted(images.classes)
-        return {name: index for index, name in enumerate(order)}
+    # Bare indices, or all of ImageNet under names that the source has spelt in its own way.
+    if (is_placeholder(images.classes) and len(images.classes) <= len(classes)) or (
+        images.numbered and len(images.classes) == 1000 and classes == imagenet_classes()
+    ):
+        return BY_POSITION
 
     if vague := [name for name, found in candidates.items() if len(found) > 1]:
         meanings = some_of(classes[index] for index in sorted(candidates[vague[0]]))
@@ -70,6 +81,27 @@ def _match(
         f"{model} does not know these classes of {images.source}: {unknown}. "
         f"Its {len(classes)} classes are {known}{hint}"
     )
+
+
+def _positions(names: Sequence[str]) -> dict[str, int]:
+    return {name: index for index, name in enumerate(names)}
+
+
+def _for_unnamed(
+    images: ImageSet, count: int, all_numbers: bool, model: str
+) -> dict[str, int] | None:
+    """A model without class names was trained on the data's own numbering, if that is clear."""
+    if images.numbered:
+        return BY_POSITION if len(images.classes) <= count else None
+    if len(images.classes) != count or (all_numbers and not images.from_folders):
+        return None
+    as_imagefolder = sorted(images.classes)
+    if all_numbers and as_imagefolder != list(images.classes):
+        raise RobustvitError(
+            f"{model} could order the folders of {images.source} by number, or as ImageFolder "
+            "does, with 10 before 2; say which with --label-base or --classes"
+        )
+    return _positions(as_imagefolder)
 
 
 def _by_number(images: ImageSet, present: list[str], count: int, model: str) -> dict[str, int]:
@@ -103,4 +135,4 @@ def _spellings(classes: tuple[str, ...]) -> dict[str, set[int]]:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_]+", " ", name.casefold()).strip()
+    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()

@@ -10,13 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from robustvit.data.image_set import ImageSet, index_classes
+from robustvit.data.image_set import ImageSet, Unlabelled, index_classes
 from robustvit.errors import RobustvitError, first_line, suggestion
 from robustvit.files import cache_folder, digest, replacing
 
-
-class MissingColumn(RobustvitError):
-    pass
+# As the label column: put every image in one class.
+NO_LABELS = "(none)"
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,9 @@ def open_parquet(files: Sequence[Path], source: Path, split: str, column: str | 
             with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
                 image_column, label_column = _columns(path, file.schema_arrow, column)
                 class_lists.add(_class_names(file.schema_arrow, label_column))
-                values = file.read([label_column])[label_column].to_pylist()
+                values = [0] * file.metadata.num_rows
+                if label_column != NO_LABELS:
+                    values = file.read([label_column])[label_column].to_pylist()
                 pack = _unpack(path, file, image_column)
         except pa.ArrowException as error:
             raise RobustvitError(f"{path} is not readable Parquet: {first_line(error)}") from error
@@ -80,12 +81,14 @@ def _columns(path: Path, schema: pa.Schema, wanted: str | None) -> tuple[str, st
     ]
     if len(images) != 1:
         raise RobustvitError(f"{path} needs one column of encoded images, and has {len(images)}")
+    if wanted == NO_LABELS:
+        return images[0], wanted
     others = {name.lower(): name for name in schema.names if name != images[0]}
     for name in [wanted] if wanted else ["label", "labels", "fine_label", "class", "target"]:
         if name.lower() in others:
             return images[0], others[name.lower()]
-    hint = suggestion(wanted or "label", others.values())
-    raise MissingColumn(f"{path} has no column {wanted or 'label'} (--label-column); {hint}")
+    hint = suggestion(wanted or "label", others.values()) if others else "it has only images"
+    raise Unlabelled(f"{path} has no column {wanted or 'label'} (--label-column); {hint}")
 
 
 def _class_names(schema: pa.Schema, column: str) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """The noisy-label data sets, in the layouts in which they were published."""
 
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,12 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from robustvit.data.folders import labelled_files, list_images
-from robustvit.data.image_set import ImageSet
+from robustvit.data.image_set import ImageSet, Splits
 from robustvit.data.label_file import MOST_BYTES
 from robustvit.errors import RobustvitError
 from robustvit.files import read_text
 
-Splits = dict[str, Callable[[], ImageSet]]
 ANIMAL_NAME = re.compile(r"(\d+)_img")
 
 
@@ -35,6 +33,14 @@ def find_layout(root: Path) -> tuple[str, Splits] | None:
             kinds = {"train": "noisy", "val": "clean", "test": "clean"}
             return "clothing1m", {s: partial(_clothes, root, lists, k, s) for s, k in kinds.items()}
     return None
+
+
+def layout_name(root: Path) -> str | None:
+    # The Jigsaw-ViT authors' repack of Clothing1M is plain class folders under these names.
+    if all((root / name).is_dir() for name in ("noisy_train", "clean_val", "clean_test")):
+        return "clothing1m"
+    layout = find_layout(root)
+    return layout[0] if layout else None
 
 
 def _lines(path: Path) -> list[str]:

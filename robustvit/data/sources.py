@@ -8,21 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from robustvit.data.folders import is_litter, labelled_files, list_images, open_folder, subfolders
-from robustvit.data.image_set import ImageSet
+from robustvit.data.image_set import ImageSet, Splits, Unlabelled
 from robustvit.data.named import NAMES, open_named
-from robustvit.data.parquet import open_parquet
+from robustvit.data.parquet import NO_LABELS, open_parquet
 from robustvit.data.published import find_layout
 from robustvit.data.torch_dataset import open_dataset
 from robustvit.errors import RobustvitError, some_of
 
 SPLIT_OF = {
     **dict.fromkeys(("train", "training", "noisy_train"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "clean_val"), "val"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "clean_val"), "val"),
     **dict.fromkeys(("test", "testing", "clean_test"), "test"),
 }
 # Marks a folder that `--save-adversarial` wrote.
 EXPORT_INDEX = "adversarial.json"
-Splits = dict[str, Callable[[], ImageSet]]
 
 
 @dataclass(frozen=True)
@@ -48,15 +47,16 @@ class Source:
             raise RobustvitError(f"{self.data} has no split {split}, only {some_of(splits)}")
         return splits[split]()
 
-    def unlabelled(self) -> "Source":
-        """The same images in one class, for a task that needs no labels."""
-        if not isinstance(self.data, str | Path) or self.is_named:
+    def labels_optional(self) -> "Source":
+        """For a task that needs no labels. If there are some, they still decide the splits."""
+        try:
+            self.open("train" if "train" in self.splits() else None)
             return self
-        root = Path(self.data).expanduser()
-        if not root.is_dir() or _parquet_files(root) or find_layout(root):
-            return self
-        folders = _split_folders(root, None)
-        names = list_images(folders.get("train") or folders.get("all") or root, root)
+        except Unlabelled:
+            root = Path(self.data).expanduser()
+        if _parquet_files(root):
+            return replace(self, label_column=NO_LABELS)
+        names = list_images(_split_folders(root, None).get("train", root), root)
         return Source(labelled_files(root, dict.fromkeys(names, "image")))
 
     def record(self) -> dict[str, Any] | None:
@@ -76,7 +76,9 @@ class Source:
 
     def _open(self, opener: Callable[[], ImageSet]) -> ImageSet:
         images = opener()
-        return images if self.label_base is None else replace(images, label_base=self.label_base)
+        if self.label_base is None:
+            return images
+        return replace(images, label_base=self.label_base, base_is_stated=True)
 
     def _openers(self) -> Splits:
         if isinstance(self.data, ImageSet):
@@ -84,7 +86,7 @@ class Source:
         if not isinstance(self.data, str | Path):
             return {"all": partial(open_dataset, self.data)}
         if self.is_named:
-            self._refuse_label_file()
+            self._refuse(self.labels, self.label_column)
             return {
                 split: partial(open_named, str(self.data), split) for split in ("train", "test")
             }
@@ -96,7 +98,7 @@ class Source:
         if root.is_file() and root.suffix.lower() != ".parquet":
             raise RobustvitError(f"--data {root} is neither a folder nor a Parquet file")
         if parquet_files := _parquet_files(root):
-            self._refuse_label_file()
+            self._refuse(self.labels)
             return {
                 split: partial(open_parquet, files, root, split, self.label_column)
                 for split, files in parquet_files.items()
@@ -104,6 +106,7 @@ class Source:
         if (root / EXPORT_INDEX).exists():
             root = _only_export(root)
         if not self.labels and (published := find_layout(root)):
+            self._refuse(self.label_column)
             return published[1]
         labels = Path(self.labels) if self.labels else None
         return {
@@ -111,9 +114,9 @@ class Source:
             for split, folder in _split_folders(root, labels).items()
         }
 
-    def _refuse_label_file(self) -> None:
-        if self.labels:
-            raise RobustvitError(f"{self.data} carries its own labels; leave out --labels")
+    def _refuse(self, *options: object) -> None:
+        for given in filter(None, options):
+            raise RobustvitError(f"{self.data} carries its own labels, so {given} has no use")
 
 
 def _split_folders(root: Path, labels: Path | None) -> dict[str, Path]:
@@ -128,8 +131,9 @@ def _split_folders(root: Path, labels: Path | None) -> dict[str, Path]:
     ):
         return _split_folders(folders[0], labels)
     splits = {SPLIT_OF[f.name.lower()]: f for f in folders if f.name.lower() in SPLIT_OF}
-    # `train` beside `car` and `ship` is a class.
-    if not splits or (list(splits) == ["train"] and len(folders) > 1):
+    # `train` beside `car`, or `valid` beside `invalid`, is a class if it holds only images.
+    is_flat = not any(subfolders(f) or any(f.glob("*.[ct]sv")) for f in splits.values())
+    if not splits or (len(splits) == 1 < len(folders) and is_flat and not labels):
         return {"all": root}
     # ImageNet's and Kaggle's test folders have no labels, so their `val` is what gets scored.
     if "val" in splits and "test" in splits and not subfolders(splits["test"]):

@@ -1,7 +1,6 @@
 """Read many images without holding them all."""
 
 import hashlib
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -13,6 +12,8 @@ from torch import Tensor
 from robustvit.data.decoding import decode
 from robustvit.data.image_set import ImageSet
 from robustvit.data.preprocessing import Preprocessing
+from robustvit.devices import usable_cores
+from robustvit.files import digest
 
 T = TypeVar("T")
 # Threads repay their overhead only on images that take a while to decode.
@@ -24,26 +25,30 @@ def _map(images: ImageSet, work: Callable[[int], T], indices: Sequence[int]) -> 
     if not (isinstance(first, bytes) and len(first) >= LEAST_BYTES_FOR_THREADS):
         yield from map(work, indices)
         return
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 12)) as pool:
+    with ThreadPoolExecutor(min(usable_cores(), 12)) as pool:
         for start in range(0, len(indices), 256):
             yield from pool.map(work, indices[start : start + 256])
 
 
-def fingerprint(images: ImageSet) -> str:
-    """A hash of names, labels and contents. An unreadable image stops here, before any attack."""
+def content_hashes(images: ImageSet, check: bool = False) -> np.ndarray:
+    """64 bits for each image. With `check`, an unreadable one is an error."""
 
     def content(index: int) -> bytes:
-        raw, name = images.read(index), images.names[index]
-        if not isinstance(raw, Tensor):
-            decode(raw, name, draft=True)
-        label = images.classes[images.targets[index]]
-        stored = raw if isinstance(raw, bytes) else np.asarray(raw).tobytes()
-        return hashlib.sha256(ascii((name, label)).encode() + stored).digest()
+        raw = images.read(index)
+        if check and not isinstance(raw, Tensor):
+            decode(raw, images.names[index], draft=True)
+        return hashlib.sha256(
+            raw if isinstance(raw, bytes) else np.asarray(raw).tobytes()
+        ).digest()[:8]
 
-    total = hashlib.sha256()
-    for hashed in _map(images, content, range(len(images))):
-        total.update(hashed)
-    return total.hexdigest()
+    return np.frombuffer(b"".join(_map(images, content, range(len(images)))), dtype="<i8").copy()
+
+
+def fingerprint(images: ImageSet) -> str:
+    """A hash of names, labels and contents. An unreadable image stops here, before any work."""
+    hashes = content_hashes(images, check=True)
+    labels = [images.classes[target] for target in images.targets]
+    return digest(images.names, labels, hashes.tolist())
 
 
 def load_pixels(images: ImageSet, indices: np.ndarray, preprocessing: Preprocessing) -> Tensor:

@@ -1,13 +1,16 @@
 """Any torch Dataset of (image, label) pairs."""
 
 import operator
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 from torch.utils.data import IterableDataset, Subset
+from torchvision.datasets import ImageFolder
 
 from robustvit.data.image_set import ImageSet, Raw
 from robustvit.errors import RobustvitError
@@ -18,9 +21,15 @@ class DatasetReader:
     dataset: Any
 
     def __call__(self, index: int) -> Raw:
-        image = self.dataset[index][0]
-        if isinstance(image, Image.Image) or getattr(image, "dtype", None) == np.uint8:
+        image = _pair(self.dataset[index])[0]
+        if isinstance(image, Image.Image):
             return image
+        if not isinstance(image, Tensor | np.ndarray):
+            raise RobustvitError(
+                f"image {index} is a {type(image).__name__}, not a tensor or a picture"
+            )
+        if image.dtype == np.uint8 and (image.ndim == 2 or image.shape[2] in (3, 4)):
+            return image  # laid out as a picture
         image = torch.as_tensor(image).detach().cpu()
         image = image / 255 if image.dtype == torch.uint8 else image.float()
         if image.ndim != 3:
@@ -38,10 +47,10 @@ def open_dataset(dataset: Any) -> ImageSet:
     if isinstance(dataset, IterableDataset):
         dataset = list(dataset)  # images are read more than once
     try:
-        targets = np.array([_label(dataset[i]) for i in range(len(dataset))], dtype=np.int64)
+        targets = np.array(_labels(dataset), dtype=np.int64)
     except (TypeError, KeyError) as error:
         problem = "data must be a path, a name, or a Dataset of (image, integer label) pairs"
-        raise RobustvitError(f"{problem}: {error}") from error
+        raise RobustvitError(f"{problem} ({type(error).__name__}: {error})") from error
     if len(targets) == 0 or targets.min() < 0:
         raise RobustvitError("the Dataset is empty, or has negative labels")
     classes = _class_names(dataset)
@@ -52,8 +61,18 @@ def open_dataset(dataset: Any) -> ImageSet:
     return ImageSet(source, names, classes, targets, reader, numbered=True, thread_safe=False)
 
 
-def _label(item: Any) -> int:
-    return operator.index(item[1])
+def _pair(item: Any) -> Any:
+    if isinstance(item, Mapping):  # Hugging Face's rows
+        return next((item[k] for k in ("image", "img", "pixel_values") if k in item), None), item[
+            "label"
+        ]
+    return item
+
+
+def _labels(dataset: Any) -> list[int]:
+    if type(dataset) is ImageFolder and dataset.target_transform is None:
+        return [label for _, label in dataset.samples]  # without decoding every image
+    return [operator.index(_pair(dataset[index])[1]) for index in range(len(dataset))]
 
 
 def _class_names(dataset: Any) -> tuple[str, ...]:

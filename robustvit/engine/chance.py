@@ -1,10 +1,13 @@
 """Stop before any attack if a model does no better than guessing."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from scipy.special import bdtrc
 
 from robustvit.data.image_set import ImageSet
+from robustvit.data.label_spaces import model_labels
 from robustvit.data.stream import load_pixels
 from robustvit.engine.rows import is_correct
 from robustvit.engine.runner import Runner
@@ -14,7 +17,14 @@ from robustvit.results.statistics import interval
 MOST_IMAGES = 256
 
 
-def refuse_chance_accuracy(runner: Runner, images: ImageSet, labels: np.ndarray) -> None:
+def check_accuracy(runners: Iterable[Runner], images: ImageSet, allow_chance: bool) -> None:
+    for runner in runners:
+        labels = model_labels(images, runner.classes, runner.model.name)
+        if not allow_chance:
+            _refuse_chance_accuracy(runner, images, labels)
+
+
+def _refuse_chance_accuracy(runner: Runner, images: ImageSet, labels: np.ndarray) -> None:
     """Looks at ever more images, and stops looking as soon as the model is clearly better."""
     order = images.spread_order(seed=0)[:MOST_IMAGES]
     chance = 1 / len(runner.classes)

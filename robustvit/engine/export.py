@@ -1,10 +1,8 @@
 """Save adversarial images as PNG files that stay inside their bound."""
 
-import csv
 import json
 import re
 from collections.abc import Sequence
-from io import StringIO
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +18,7 @@ from robustvit.engine.jobs import Work
 from robustvit.engine.rows import Found, is_correct
 from robustvit.engine.runner import Runner
 from robustvit.errors import RobustvitError
-from robustvit.files import as_spreadsheet_text, replacing, write_text
+from robustvit.files import as_spreadsheet_text, replacing, write_table, write_text
 
 
 def to_bytes(image: Tensor, clean: Tensor, bound: float | None, outward: bool = False) -> Tensor:
@@ -90,14 +88,12 @@ class Export:
         """Label a complete set, then score it from its files as a later run would."""
         classes = targets[0].classes
         labels = model_labels(self.images, classes, targets[0].model.name)
-        numbered = is_placeholder(classes)
-        table = StringIO()
-        writer = csv.writer(table)
-        writer.writerow(["image", "label_from_0" if numbered else "label"])
-        for index, label in enumerate(labels):
-            text = label if numbered else as_spreadsheet_text(classes[label])
-            writer.writerow([self.file_name(index), text])
-        write_text(self.folder(name) / "labels.csv", table.getvalue())
+        if is_placeholder(classes):
+            column, texts = "label_from_0", [str(label) for label in labels]
+        else:
+            column, texts = "label", [as_spreadsheet_text(classes[label]) for label in labels]
+        rows = [{"image": self.file_name(at), column: text} for at, text in enumerate(texts)]
+        write_table(self.folder(name) / "labels.csv", rows)
 
         saved, scores = Source(self.folder(name)).open(), {}
         for runner in targets:

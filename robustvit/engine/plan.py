@@ -8,7 +8,7 @@ from robustvit.engine.suite import Cell
 
 # On an undefended model, how many gradient steps an image lasts, and what share of its queries.
 # Only time estimates use these.
-TYPICAL_STEPS, TYPICAL_SHARE_OF_QUERIES = 4, 0.45
+TYPICAL_STEPS, TYPICAL_SHARE_OF_QUERIES = 2, 0.45
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,11 @@ class Job:
     @property
     def starts_clean(self) -> bool:
         return self.attack.starts_clean and self.attack.bound != 0
+
+    @property
+    def is_one_step(self) -> bool:
+        """The shared clean gradient is all that it needs, so there is no search to speed up."""
+        return self.starts_clean and self.attack.effort == 1
 
     def passes(self, classes: int, typical: bool) -> tuple[float, float]:
         """Forward and gradient passes for one image: if never fooled, or typically."""

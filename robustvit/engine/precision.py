@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 from scipy.special import bdtr
@@ -10,6 +11,7 @@ from torch import Tensor
 from robustvit.engine.jobs import Work
 from robustvit.engine.rows import Found
 from robustvit.errors import RobustvitError
+from robustvit.files import digest, write_text
 from robustvit.results.outcomes import Outcomes
 
 log = logging.getLogger(__name__)
@@ -38,15 +40,20 @@ def inflates(missed: int, extra: int) -> bool:
 class PrecisionGuard:
     """Attacks a job's first images in both precisions before any reduced outcome is recorded."""
 
-    def __init__(self, precision: str, images: int) -> None:
-        self.precision = precision
+    def __init__(self, precision: str, images: int, folder: Path) -> None:
+        self.precision, self.folder = precision, folder
         self.trial_size = min(max(images // 8, SMALLEST_TRIAL), LARGEST_TRIAL)
         self._tallies: dict[object, tuple[int, int, int]] = {}  # tried, missed, extra
 
     def run(self, work: Work, chosen: Tensor) -> Iterator[tuple[Found, list[Outcomes]]]:
-        key = (work.source.runner, work.job)
+        key = (work.source.runner.model.name, work.job.attack)
+        # A failed trial is kept in the run folder, so that it binds other ranks and a resume.
+        failed = self.folder / "fp32-only" / digest(key[0], str(key[1]))[:16]
+        if self.precision == "fp32" or work.job.is_one_step or failed.exists():
+            yield from work.run(chosen, "fp32")
+            return
         tried, missed, extra = self._tallies.get(key, (0, 0, 0))
-        if self.precision != "fp32" and tried < self.trial_size:
+        if tried < self.trial_size:
             # Keys are hashes, so their order is a random one.
             chosen = chosen[work.source.rows.key[chosen].argsort()]
             trial, chosen = chosen[: self.trial_size - tried], chosen[self.trial_size - tried :]
@@ -61,6 +68,7 @@ class PrecisionGuard:
             tried += len(trial)
             self._tallies[key] = (tried, missed, extra)
             if tried == self.trial_size and inflates(missed, extra):
+                write_text(failed, f"{key[0]}: {work.job.title}\n")
                 log.warning(
                     "%s: fp32 fooled %d of %d images that %s left; going on in fp32.",
                     *(work.job.title, missed, tried, self.precision),

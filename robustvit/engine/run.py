@@ -2,9 +2,9 @@
 
 import gc
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -20,9 +20,9 @@ from robustvit.engine.jobs import Seen, Work
 from robustvit.engine.plan import Job
 from robustvit.engine.precision import PrecisionGuard
 from robustvit.engine.rows import clean_pass
-from robustvit.engine.runner import Runner
+from robustvit.engine.runner import ModelFailed, Runner
 from robustvit.engine.suite import CLEAN
-from robustvit.errors import RobustvitError
+from robustvit.errors import RobustvitError, first_line
 from robustvit.progress import Advance
 from robustvit.results.outcomes import Ledger
 
@@ -50,27 +50,30 @@ class Task:
         return forward + 2 * gradient
 
 
-def assign(
+@dataclass(frozen=True)
+class Group:
+    """Targets that see the same pixels, and so share decoding and transfer crafting."""
+
+    targets: tuple[Runner, ...]
+    tasks: list[Task]
+
+    @property
+    def chunk_size(self) -> int:
+        first = self.targets[0]
+        wanted = first.batch_size * CHUNK_BATCHES[first.device.type]
+        return max(min(wanted, MOST_CHUNK_BYTES // (4 * first.model.preprocessing.values)), 1)
+
+
+def _groups(
     jobs: Sequence[Job], targets: Sequence[Runner], surrogates: dict[str, Runner]
-) -> Iterator[list[Task]]:
-    """One list of tasks for each group of targets that see the same pixels."""
-    for group in by_geometry(targets):
-        direct = [Task(job, t, (t,)) for t in group for job in jobs if job.surrogate is None]
-        crafted = [Task(job, surrogates[job.surrogate], group) for job in jobs if job.surrogate]
-        yield direct + crafted
-
-
-def by_geometry(targets: Sequence[Runner]) -> list[tuple[Runner, ...]]:
-    groups: dict[object, list[Runner]] = {}
+) -> Iterator[Group]:
+    by_geometry: dict[object, list[Runner]] = {}
     for target in targets:
-        groups.setdefault(target.model.preprocessing.geometry, []).append(target)
-    return [tuple(group) for group in groups.values()]
-
-
-def _chunk_size(target: Runner) -> int:
-    image_bytes = 4 * target.model.preprocessing.values
-    wanted = target.batch_size * CHUNK_BATCHES[target.device.type]
-    return max(min(wanted, MOST_CHUNK_BYTES // image_bytes), 1)
+        by_geometry.setdefault(target.model.preprocessing.geometry, []).append(target)
+    for alike in map(tuple, by_geometry.values()):
+        direct = [Task(job, t, (t,)) for t in alike for job in jobs if job.surrogate is None]
+        crafted = [Task(job, surrogates[job.surrogate], alike) for job in jobs if job.surrogate]
+        yield Group(alike, direct + crafted)
 
 
 class Run:
@@ -86,19 +89,17 @@ class Run:
         export: Export | None = None,
     ) -> None:
         self.images, self.ledger, self.seed, self.export = images, ledger, seed, export
-        self.groups = list(
-            zip(by_geometry(targets), assign(jobs, targets, surrogates), strict=True)
-        )
+        self.groups = list(_groups(jobs, targets, surrogates))
         self.runners = [*targets, *surrogates.values()]
         self.labels = {r: model_labels(images, r.classes, r.model.name) for r in self.runners}
         rank, world = rank_and_world()
         self.mine = np.arange(len(images)) % world == rank
-        self.guard = PrecisionGuard(precision, int(self.mine.sum()))
+        self.guard = PrecisionGuard(precision, int(self.mine.sum()), ledger.folder)
         self.unsaved = {name: export.missing(name) for name in self.saved_sets} if export else {}
 
     @property
     def tasks(self) -> list[Task]:
-        return [task for _, tasks in self.groups for task in tasks]
+        return [task for group in self.groups for task in group.tasks]
 
     @property
     def saved_sets(self) -> dict[str, Task]:
@@ -117,57 +118,62 @@ class Run:
     def pending_clean(self, target: Runner) -> np.ndarray:
         return self.ledger.missing(target.model.name, CLEAN) & self.mine
 
+    @property
+    def targets(self) -> list[Runner]:
+        return [target for group in self.groups for target in group.targets]
+
     def work_left(self) -> float:
         """In forward passes, as an undefended model would need them."""
-        clean = sum(self.pending_clean(t).sum() for targets, _ in self.groups for t in targets)
+        clean = sum(self.pending_clean(target).sum() for target in self.targets)
         return float(clean + sum(task.weight * self.pending(task).sum() for task in self.tasks))
 
     def execute(self, advance: Advance) -> None:
-        for targets, tasks in self.groups:
-            wanted = np.any([*map(self.pending_clean, targets), *map(self.pending, tasks)], axis=0)
-            geometry = targets[0].model.preprocessing
-            size = _chunk_size(targets[0])
-            for index, pixels in chunks(self.images, np.flatnonzero(wanted), geometry, size):
-                self._within_memory(targets, tasks, index, pixels, advance)
+        for group in self.groups:
+            lacking = [*map(self.pending_clean, group.targets), *map(self.pending, group.tasks)]
+            wanted = np.flatnonzero(np.any(lacking, axis=0))
+            geometry = group.targets[0].model.preprocessing
+            for index, pixels in chunks(self.images, wanted, geometry, group.chunk_size):
+                # The ledger knows what is done, so starting a chunk again loses nothing.
+                while len(index):
+                    size = group.chunk_size
+                    if self._attempt(
+                        partial(self._chunk, group, index[:size], pixels[:size], advance)
+                    ):
+                        index, pixels = index[size:], pixels[size:]
 
-    def _within_memory(
-        self,
-        targets: Sequence[Runner],
-        tasks: list[Task],
-        index: np.ndarray,
-        pixels: Tensor,
-        advance: Advance,
-    ) -> None:
-        """The ledger knows what is done, so starting a chunk again loses nothing."""
-        while len(index):
-            size = _chunk_size(targets[0])
-            try:
-                self._chunk(targets, tasks, index[:size], pixels[:size], advance)
-                index, pixels = index[size:], pixels[size:]
-                continue
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-            if all(runner.batch_size == 1 for runner in self.runners):
-                raise RobustvitError("out of memory, even with one image at a time")
-            for runner in self.runners:
-                runner.batch_size = max(runner.batch_size // 2, 1)
-            log.warning("Out of memory; going on with batches of %d.", targets[0].batch_size)
-            gc.collect()
-            torch.cuda.empty_cache()
+    def _attempt(self, work: Callable[[], None]) -> bool:
+        """If the work fails for a reason that another setting can cure, change that setting."""
+        is_compiled = any(runner.compiled for runner in self.runners)
+        try:
+            work()
+            return True
+        except (RuntimeError, MemoryError, ModelFailed) as error:
+            if is_out_of_memory(error):
+                self._halve_batches()
+            elif is_compiled:
+                log.warning("Compiled code failed (%s); going on without it.", first_line(error))
+                for runner in self.runners:
+                    runner.compiled.clear()
+            else:
+                raise
+        if is_compiled:
+            torch.compiler.reset()  # CUDA graphs hold memory of their own
+        gc.collect()
+        torch.cuda.empty_cache()
+        return False
 
-    def _chunk(
-        self,
-        targets: Sequence[Runner],
-        tasks: list[Task],
-        index: np.ndarray,
-        pixels: Tensor,
-        advance: Advance,
-    ) -> None:
-        device = targets[0].device
+    def _halve_batches(self) -> None:
+        if all(runner.batch_size == 1 for runner in self.runners):
+            raise RobustvitError("out of memory, even with one image at a time")
+        for runner in self.runners:
+            runner.batch_size = max(runner.batch_size // 2, 1)
+        log.warning("Out of memory; going on with batches of %d.", self.runners[0].batch_size)
+
+    def _chunk(self, group: Group, index: np.ndarray, pixels: Tensor, advance: Advance) -> None:
+        device = group.targets[0].device
         clean = pixels.to(device)
         key = torch.tensor([key_of(self.seed, self.images.names[i]) for i in index], device=device)
-        tasks = [task for task in tasks if self.pending(task)[index].any()]
+        tasks = [task for task in group.tasks if self.pending(task)[index].any()]
         seen: dict[Runner, Seen] = {}
 
         def see(runner: Runner) -> Seen:
@@ -177,7 +183,7 @@ class Run:
                 seen[runner] = Seen(runner, clean_pass(runner, clean, label, key, gradient), index)
             return seen[runner]
 
-        for target in targets:
+        for target in group.targets:
             if count := self.pending_clean(target)[index].sum():
                 self.ledger.record(see(target).clean_outcomes())
                 advance(count, CLEAN)

@@ -1,7 +1,7 @@
 """The model wrapper: it owns precision, compilation, batch size and pass counts."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -9,17 +9,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from robustvit.data.label_spaces import classes_for
 from robustvit.devices import is_out_of_memory
+from robustvit.engine.row_by_row import MOST_THREADS, RowByRow
 from robustvit.errors import RobustvitError, first_line
 from robustvit.models.classifier import Classifier, device_of
-from robustvit.models.loading import classes_for
 from robustvit.models.shortcuts import body_and_head
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # Lifts small gradients above fp16's floor. A power of two, so that fp32 is unchanged by it.
 GRADIENT_SCALE = 256.0
-CPU_ACTIVATION_BYTES = 256 << 20
+ACTIVATION_BYTES_A_CORE = 256 << 20
+# Below this, one image is too little work for a core of its own.
+LEAST_ACTIVATION_BYTES_APART = 16 << 20
 LARGEST_BATCH = 512
+
+
+class ModelFailed(RobustvitError):
+    pass
 
 
 @contextmanager
@@ -45,7 +52,8 @@ class Runner:
     def __init__(self, model: Classifier, device: torch.device, batch_size: int | None = None):
         self.model, self.device = model, device
         self.forward_passes = self.backward_passes = 0
-        self.compiled: Callable[..., Tensor] | None = None
+        # By precision. A reduced run's few fp32 passes would not repay their own compiling.
+        self.compiled: dict[str, Callable[..., Tensor]] = {}
 
         shape = (1, model.preprocessing.channels, *model.preprocessing.size)
         probe = torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(device)
@@ -55,7 +63,8 @@ class Runner:
         if len(self.classes) != output.shape[1]:
             counts = f"{output.shape[1]} outputs, but {len(self.classes)} classes are named"
             raise RobustvitError(f"{model.name} has {counts}")
-        self.gives_probabilities = bool(output.min() >= 0 and abs(output.sum() - 1) < 1e-5)
+        self.ending = self._ending(probe, output)
+        self._is_heavy = activation_bytes >= LEAST_ACTIVATION_BYTES_APART
         self.batch_size = batch_size or self._fitting_batch(activation_bytes)
         self._parts = body_and_head(model.network)
         with torch.no_grad():  # a patched or subclassed part would make the shortcut wrong
@@ -87,9 +96,22 @@ class Runner:
             )
         return output.float(), sum(sizes)
 
+    def _ending(self, probe: Tensor, output: Tensor) -> str | None:
+        """A final softmax or sigmoid, which would flatten the gradients that attacks follow."""
+        if not (output.min() >= 0 and output.max() <= 1):
+            return None
+        if abs(output.sum() - 1) < 1e-5:
+            return "softmax"
+        # Small logits lie in [0,1] too, so only the last operation can tell.
+        with suppress(RuntimeError), torch.enable_grad():  # a black box may refuse gradients
+            if "Sigmoid" in str(self.model(probe.clone().requires_grad_()).grad_fn):
+                return "sigmoid"
+        return None
+
     def _fitting_batch(self, activation_bytes: int) -> int:
         on_gpu = self.device.type == "cuda"
-        room = torch.cuda.mem_get_info(self.device)[0] // 3 if on_gpu else CPU_ACTIVATION_BYTES
+        on_cpu = ACTIVATION_BYTES_A_CORE * min(torch.get_num_threads(), MOST_THREADS)
+        room = torch.cuda.mem_get_info(self.device)[0] // 3 if on_gpu else on_cpu
         return min(1 << max(room // activation_bytes, 1).bit_length() - 1, LARGEST_BATCH)
 
     @contextmanager
@@ -101,8 +123,13 @@ class Runner:
                 raise
             shape = "×".join(map(str, x.shape[1:]))
             cause = f"{type(error).__name__}: {first_line(error)}"
-            raise RobustvitError(
-                f"{self.model.name} failed on {shape} input with {cause}"
+            hint = (
+                ""
+                if hasattr(self, "signature")
+                else "; --input-size and --channels change that input"
+            )
+            raise ModelFailed(
+                f"{self.model.name} failed on {shape} input with {cause}{hint}"
             ) from error
 
     def logits(self, x: Tensor, precision: str = "fp32") -> Tensor:
@@ -116,30 +143,44 @@ class Runner:
         with torch.autocast(self.device.type, DTYPES[precision]) if reduced else nullcontext():
             output = body(x)
         output = output.float() if head is None else head(output.float())
-        # The logarithm undoes a final softmax, up to a shift that no loss notices.
-        return output.clamp(min=1e-37).log() if self.gives_probabilities else output
+        if self.ending is None:
+            return output
+        # For a softmax this gives the logits up to a shift, which no loss notices.
+        odds = output / (1 - output).clamp(min=1e-8) if self.ending == "sigmoid" else output
+        return odds.clamp(min=1e-37).log()
 
     def __call__(self, x: Tensor, precision: str = "fp32", eager: bool = False) -> Tensor:
         self.forward_passes += len(x)
         with self._blamed(x):
-            if self.compiled is None or eager:
+            if eager or precision not in self.compiled:
                 return self.logits(x, precision)
             padding = x.new_zeros(self.padded_size(len(x)) - len(x), *x.shape[1:])
             torch.compiler.cudagraph_mark_step_begin()
             # The next replay of a CUDA graph overwrites its outputs, hence the clone.
-            return self.compiled(torch.cat([x, padding]), precision)[: len(x)].clone()
+            return self.compiled[precision](torch.cat([x, padding]), precision)[: len(x)].clone()
+
+    def can_go_apart(self, precision: str) -> bool:
+        """Only networks that we know are safe to run from several threads."""
+        is_plain_cpu = self.device.type == "cpu" and precision == "fp32" and not self.compiled
+        fills_the_cores = torch.get_num_threads() <= min(self.batch_size, MOST_THREADS)
+        return is_plain_cpu and self._is_heavy and self._parts is not None and fills_the_cores
+
+    def apart(self, x: Tensor) -> Tensor:
+        """fp32 logits, for which `gradient` computes only the `wanted` rows."""
+        self.forward_passes += len(x)
+        return RowByRow.apply(x, self.logits)
 
     def verdicts(self, x: Tensor) -> Tensor:
         """Eager fp32 logits for any number of images."""
         with torch.no_grad():
             return torch.cat([self(part, eager=True) for part in x.split(self.batch_size)])
 
-    def gradient(self, loss: Tensor, x: Tensor) -> Tensor:
-        self.backward_passes += len(x)
+    def gradient(self, loss: Tensor, x: Tensor, wanted: Tensor | None = None) -> Tensor:
+        self.backward_passes += len(x) if wanted is None else int(wanted.sum())
         gradient = None
         if loss.requires_grad:
             with self._blamed(x):
-                scale = torch.full_like(loss, GRADIENT_SCALE)
+                scale = torch.full_like(loss, GRADIENT_SCALE) * (1 if wanted is None else wanted)
                 (gradient,) = torch.autograd.grad(loss, x, scale, allow_unused=True)
         if gradient is None:
             raise RobustvitError(
@@ -154,9 +195,9 @@ class Runner:
             n for n in (self.batch_size // 16, self.batch_size // 4, self.batch_size) if n >= rows
         )
 
-    def stepping(self, step: Callable[..., Any], rows: int) -> Callable[..., Any]:
+    def stepping(self, step: Callable[..., Any], rows: int, precision: str) -> Callable[..., Any]:
         """An attack's step, fused into a few kernels when the batch is full."""
-        if self.compiled is None or rows != self.batch_size:
+        if precision not in self.compiled or rows != self.batch_size:
             return step
         return _fused(step.__func__).__get__(step.__self__)  # type: ignore[attr-defined]
 
@@ -167,13 +208,11 @@ def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextmanager
-def compiling(runners: Iterable[Runner]) -> Iterator[None]:
-    """Compile on first use, with CUDA graphs on a GPU. What cannot be compiled runs eagerly."""
+def compiling(runners: Iterable[Runner], precision: str) -> Iterator[None]:
+    """Compile on first use, with CUDA graphs on a GPU."""
     # Every attack, shape and model is one more version of the same few functions.
-    with torch._dynamo.config.patch(
-        recompile_limit=1024, accumulated_recompile_limit=4096, suppress_errors=True
-    ):
+    with torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096):
         for runner in runners:
             mode = "reduce-overhead" if runner.device.type == "cuda" else None
-            runner.compiled = torch.compile(runner.logits, dynamic=False, mode=mode)
+            runner.compiled[precision] = torch.compile(runner.logits, dynamic=False, mode=mode)
         yield

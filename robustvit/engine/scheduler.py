@@ -71,16 +71,20 @@ class Scheduler:
 
     def advance(self, state: State, with_gradient: bool) -> State:
         """One model pass and one attack step for every row."""
+        apart = with_gradient and self.stops_early and self.runner.can_go_apart(self.precision)
         x = state["x"].detach().requires_grad_(with_gradient)
         with torch.set_grad_enabled(with_gradient):
-            logits = self.runner(x, self.precision)
+            logits = self.runner.apart(x) if apart else self.runner(x, self.precision)
             loss = self.attack.loss(logits, state)
-        judge, move = (self.runner.stepping(part, len(x)) for part in (self.judge, self.move))
+        judge, move = (
+            self.runner.stepping(part, len(x), self.precision) for part in (self.judge, self.move)
+        )
         state = judge(state | {"passes": state["passes"] + 1}, logits.detach())
         # On a CPU, looking costs nothing and may save the backward pass.
         if self.runner.device.type == "cpu" and state["finished"].all():
             return state
-        gradient = self.runner.gradient(loss, x) if with_gradient else state["x"]
+        wanted = ~state["finished"] if apart else None
+        gradient = self.runner.gradient(loss, x, wanted) if with_gradient else state["x"]
         return move(state, loss.detach(), gradient)
 
     def judge(self, state: State, logits: Tensor) -> State:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from robustvit.attacks import attack_classes
 from robustvit.attacks.base import Attack
+from robustvit.attacks.bim import BIM
 from robustvit.data.preprocessing import Preprocessing
 from robustvit.errors import RobustvitError, some_of, suggestion
 from robustvit.results.budgets import budget_label
@@ -72,6 +73,8 @@ def read_suite_file(path: Path) -> SuiteFile:
 
 def read_suites(names: Sequence[str | Path], eps: Sequence[str | float] = ()) -> Suite:
     """`eps` replaces the budgets of every cell that has one."""
+    if not names:
+        raise RobustvitError("no suite was given")
     for budget in eps:
         convert(budget, PixelDistance, "--eps")
     paths = [find_yaml(name, "attacks", "suite") for name in dict.fromkeys(names)]
@@ -124,6 +127,7 @@ def _expand(entry: dict[str, Any], eps: list[Any], place: str) -> Iterator[Cell]
         if count > MOST_CELLS:
             raise RobustvitError(f"{place}: over the limit of {MOST_CELLS} cells")
         attack = build(kinds[name], dict(zip(lists, choice, strict=True)), place)
+        attack = _stretched(attack, entry.get("eps", ()), place)
         cell_id = template
         for key, value in vars(attack).items():
             label = budget_label(value) if key in ("eps", "step_size") else _plain(value)
@@ -131,6 +135,14 @@ def _expand(entry: dict[str, Any], eps: list[Any], place: str) -> Iterator[Cell]
         if "{" in cell_id or "/" in cell_id:
             raise RobustvitError(f"{place}: id {cell_id} has a slash or an unknown {{parameter}}")
         yield Cell(cell_id, attack)
+
+
+def _stretched(attack: Attack, own_budget: Any, place: str) -> Attack:
+    """Past the suite's own budgets its steps could not reach the bound, so they grow with it."""
+    own = max(convert(own_budget, tuple[PixelDistance, ...], f"{place}: eps"), default=0)
+    if not isinstance(attack, BIM) or not 0 < own < attack.eps:
+        return attack
+    return replace(attack, step_size=PixelDistance(attack.step_size * attack.eps / own))
 
 
 def _plain(value: object) -> str:

@@ -10,10 +10,11 @@ import torch
 from robustvit.data.label_spaces import model_labels
 from robustvit.data.sources import Source
 from robustvit.data.stream import chunks
-from robustvit.devices import choose_device, true_fp32
+from robustvit.devices import choose_device, measuring_on
 from robustvit.engine.rows import is_correct, is_usable
 from robustvit.engine.runner import Runner, borrowed
 from robustvit.evaluation.subject import choose_images
+from robustvit.models.description import describe
 from robustvit.models.loading import Model, load_all
 from robustvit.progress import progress_bar
 
@@ -43,9 +44,9 @@ def clean_accuracies(
 ) -> Iterator[Accuracy]:
     where = choose_device(device)
     crop = {} if crop_pct is None else {"crop_pct": crop_pct}
-    targets = [target.variant(crop) for target in load_all(models, **description)]
+    targets = [target.variant(crop) for target in load_all(models, describe(description))]
     sets = [choose_images(source, split, targets).sample(limit, seed) for source in sources]
-    with progress_bar(len(targets) * sum(map(len, sets)), progress) as advance, true_fp32(where):
+    with progress_bar(len(targets) * sum(map(len, sets)), progress) as advance, measuring_on(where):
         for target in targets:
             with borrowed(target, where):
                 runner = Runner(target, where, batch_size)
@@ -66,4 +67,6 @@ def clean_accuracies(
                     n = len(images)
                     name = images.source + ("" if images.split == "all" else f" ({images.split})")
                     top5 = 100 * among_five / n if len(runner.classes) > 5 else None
-                    yield Accuracy(target.name, name, n, 100 * first / n, top5, images.notes)
+                    yield Accuracy(
+                        target.name, name, n, 100 * first / n, top5, (*images.notes, *target.notes)
+                    )

@@ -61,5 +61,6 @@ def execute(run: Run, progress: bool) -> Summary:
     for name, task in run.saved_sets.items():
         if run.export and not run.export.missing(name).any():  # other ranks may still be saving
             for target, top1 in run.export.finish(name, task.targets).items():
-                log.info("%s scores %.2f%% on %s.", target, top1, run.export.folder(name))
+                scored = (target, top1, run.export.folder(name))
+                log.info("%s scores %.2f%% on %s.", *scored, extra={"from_any_rank": True})
     return summary

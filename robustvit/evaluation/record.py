@@ -102,8 +102,9 @@ def _notes(
     notes = [*images.notes, suite.settings.note]
     for runner in (*targets, *surrogates):
         name, model = runner.model.name, runner.model
-        if runner.gives_probabilities:
-            notes.append(f"{name} ends in a softmax, so the attacks used its logarithm.")
+        notes += model.notes
+        if runner.ending:
+            notes.append(f"{name} ends in a {runner.ending}, which the attacks undid.")
         by_name = not images.numbered and not all(map(str.isdecimal, images.classes))
         if is_placeholder(runner.classes) and by_name:
             notes.append(

@@ -3,16 +3,16 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from robustvit.data.label_spaces import model_labels
 from robustvit.data.sources import Source
-from robustvit.devices import choose_device, private_randomness, rank_and_world, true_fp32
-from robustvit.engine.chance import refuse_chance_accuracy
+from robustvit.devices import choose_device, measuring_on, private_randomness, rank_and_world
+from robustvit.engine.chance import check_accuracy
 from robustvit.engine.estimate import describe_plan, repays_compiling
 from robustvit.engine.export import Export
 from robustvit.engine.plan import plan
@@ -23,9 +23,10 @@ from robustvit.engine.suite import read_suites
 from robustvit.errors import RobustvitError
 from robustvit.evaluation.execution import execute, prepare_export
 from robustvit.evaluation.record import default_folder, describe_run
-from robustvit.evaluation.subject import choose_images, fitted_to_tensors
-from robustvit.evaluation.surrogates import choose_surrogates
+from robustvit.evaluation.subject import choose_images, fitted_to_dataset
+from robustvit.evaluation.surrogates import SHARED_WITH_SURROGATES, choose_surrogates
 from robustvit.models.classifier import Classifier
+from robustvit.models.description import describe
 from robustvit.models.loading import Model, load_all
 from robustvit.results.folder import checked_against, writing_to
 from robustvit.results.outcomes import Ledger
@@ -66,35 +67,35 @@ def evaluate(
     A dry run prints its plan and returns None.
     """
     for name, value in (("limit", limit), ("batch-size", batch_size)):
-        if value is not None and value < 1:
-            raise RobustvitError(f"--{name} must be 1 or more")
+        if value is not None and not (isinstance(value, Integral) and value > 0):
+            raise RobustvitError(f"--{name} must be a whole number, 1 or more")
     suites = read_suites(_several(suite), _split_at_commas(eps))
     where = choose_device(device)
     models, named_surrogates = _several(model), _several(surrogates)
-    source = Source(data, labels, label_column, label_base)
+    source, description = Source(data, labels, label_column, label_base), describe(description)
+    # No hash can see every change to a module in memory, so it resumes only when asked to.
+    reusable = not any(isinstance(given, nn.Module) for given in models + named_surrogates)
+    if not (reusable or out) and rank_and_world()[1] > 1:
+        raise RobustvitError("ranks that share a module in memory need one run folder; give out=")
 
     with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
         stack.enter_context(private_randomness(seed, where))
-        stack.enter_context(true_fp32(where))
+        stack.enter_context(measuring_on(where))
 
         def runner_for(found: Classifier) -> Runner:
             log.info("%s: %s; %s.", found.name, found.description, found.preprocessing)
             stack.enter_context(borrowed(found, where))
             return Runner(found, where, batch_size)
 
-        loaded = load_all(models, **description)
+        loaded = load_all(models, description, SHARED_WITH_SURROGATES if named_surrogates else ())
         available = choose_images(source, split, loaded)
         images = available.sample(limit, seed)
         crop = suites.settings.preprocessing | ({} if crop_pct is None else {"crop_pct": crop_pct})
         targets = [
-            runner_for(fitted_to_tensors(found, given, images, description).variant(crop))
+            runner_for(fitted_to_dataset(found, given, images, description).variant(crop))
             for found, given in zip(loaded, models, strict=True)
         ]
-        for target in targets:
-            wanted = model_labels(images, target.classes, target.model.name)
-            if not allow_chance:
-                refuse_chance_accuracy(target, images, wanted)
+        check_accuracy(targets, images, allow_chance)
         cells, chosen = choose_surrogates(
             suites,
             _split_at_commas(only),
@@ -106,13 +107,13 @@ def evaluate(
             dry_run,
         )
         crafters = {found.name: runner_for(found) for found in chosen}
+        # A surrogate that guesses would make every target look robust.
+        check_accuracy(crafters.values(), images, allow_chance or dry_run)
 
         precision = choose_precision(precision, where, len(images))
         manifest = describe_run(
             images, len(available), targets, list(crafters.values()), suites, cells, seed, precision
         )
-        # No hash can see every change to a module in memory, so it resumes only when asked to.
-        reusable = not any(isinstance(given, nn.Module) for given in models + named_surrogates)
         folder = Path(out or default_folder(suites, manifest, reusable))
         if dry_run:
             checked_against(folder, manifest)
@@ -140,7 +141,7 @@ def evaluate(
             print("\n".join(describe_plan(run)))
             return None
         if repays_compiling(run) if compile is None else compile:
-            stack.enter_context(compiling(run.runners))
+            stack.enter_context(compiling(run.runners, precision))
         return execute(run, progress)
 
 

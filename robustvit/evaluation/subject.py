@@ -4,30 +4,32 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
+from robustvit.data.decoding import shape_of
 from robustvit.data.image_set import ImageSet
 from robustvit.data.sources import Source
-from robustvit.data.stream import fingerprint
+from robustvit.data.stream import content_hashes
 from robustvit.errors import RobustvitError
 from robustvit.models.classifier import Classifier
 from robustvit.models.loading import Model
 
+# Pictures up to this size are taken to be a plain module's input as they are.
+LARGEST_NATIVE_PICTURE = 64
+
 
 def choose_images(source: Source, split: str | None, targets: Sequence[Classifier]) -> ImageSet:
-    """Unless a split is asked for, never the images that a target was trained on."""
+    """Unless a split is asked for, the images that a target was trained on are left out."""
     if source.data is None:
-        source = _own_data(targets)
+        stated = {key: value for key, value in vars(source).items() if value is not None}
+        source = replace(_own_data(targets), **stated)
     images = source.open(split)
-    if split is not None:
-        return images
-    for target in targets:
-        trained_on = target.training_data or {}
-        if held_out := _held_out(images, source, trained_on):
-            note = f"{target.name} was trained on this data, so only its held-out images are used."
-            images = replace(held_out, split="held-out", notes=(*images.notes, note))
     if images.split == "train":
-        return replace(images, notes=(*images.notes, "This data has only a training split."))
+        return replace(images, notes=(*images.notes, "These are the images of the training split."))
+    if split is None and images.split == "all":
+        for target in targets:
+            images = _unseen(images, source, target)
     return images
 
 
@@ -41,29 +43,39 @@ def _own_data(targets: Sequence[Classifier]) -> Source:
     return Source(**known[0])
 
 
-def _held_out(images: ImageSet, source: Source, trained_on: dict[str, Any]) -> ImageSet | None:
-    if not trained_on.get("held_out"):
-        return None
-    names = set(trained_on["held_out"])
-    subset = images.subset(index for index, name in enumerate(images.names) if name in names)
-    ours, theirs = source.record(), trained_on["test_source"]
-    if ours and theirs and ours["data"] == theirs["data"]:
-        if not len(subset):
-            raise RobustvitError(f"the images held out from training are gone from {images.source}")
-        return subset
-    # The same images may have moved.
-    is_same = len(subset) == len(names) and fingerprint(subset) == trained_on["held_out_hash"]
-    return subset if is_same else None
+def _unseen(images: ImageSet, source: Source, target: Classifier) -> ImageSet:
+    trained_on = target.training_data or {}
+    held_out = set(trained_on.get("held_out", ()))
+    by_name = np.array([name in held_out for name in images.names])
+    ours, theirs = source.record(), trained_on.get("source")
+    is_same_place = bool(ours and theirs and ours["data"] == theirs["data"])
+    if held_out and is_same_place:
+        keep = by_name
+    elif "seen" in trained_on:  # by content, which survives moving and renaming
+        keep = ~np.isin(content_hashes(images), trained_on["seen"].numpy())
+    else:
+        keep = by_name if 2 * by_name.sum() > len(held_out) else np.ones_like(by_name)
+    if keep.all():
+        return images
+    if not keep.any():
+        raise RobustvitError(
+            f"{target.name} was trained on all of {images.source}; --split all scores it anyway"
+        )
+    note = f"Left out: {len(images) - keep.sum():,} images that {target.name} may have trained on."
+    return replace(images.subset(np.flatnonzero(keep)), notes=(*images.notes, note))
 
 
-def fitted_to_tensors(
+def fitted_to_dataset(
     model: Classifier, given: Model, images: ImageSet, description: dict[str, Any]
 ) -> Classifier:
-    """A Dataset that yields tensors has already chosen the input shape of a plain module."""
-    is_plain = isinstance(given, nn.Module) and not isinstance(given, Classifier)
-    if not is_plain or not isinstance(first := images.read(0), Tensor):
+    """A Dataset of tensors or small pictures has already chosen a plain module's input shape."""
+    if not isinstance(given, nn.Module) or isinstance(given, Classifier):
         return model
-    shape = {"channels": first.shape[0], "size": tuple(first.shape[1:])}
-    return model.variant(
-        {key: value for key, value in shape.items() if description.get(key) is None}
-    )
+    first = images.read(0)
+    channels, *size = shape_of(first, images.names[0])
+    if isinstance(first, bytes) or not (
+        isinstance(first, Tensor) or max(size) <= LARGEST_NATIVE_PICTURE
+    ):
+        return model
+    shape = {"channels": channels, "size": size}
+    return model.variant({key: value for key, value in shape.items() if key not in description})

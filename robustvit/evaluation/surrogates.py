@@ -10,12 +10,15 @@ from robustvit.data.sources import Source
 from robustvit.engine.runner import Runner
 from robustvit.engine.suite import Cell, Suite
 from robustvit.errors import RobustvitError
+from robustvit.models.architectures import SMALL_NETWORKS
 from robustvit.models.classifier import Classifier
 from robustvit.models.loading import Model, load, load_all
 from robustvit.models.registry import named_models
-from robustvit.training.start import LARGEST_SMALL_IMAGE
-from robustvit.training.surrogates import SMALL_SURROGATES, fit_surrogate
+from robustvit.training.choosing import LARGEST_SMALL_IMAGE
+from robustvit.training.surrogates import fit_surrogate
 
+# These say what the task is. A target's normalisation is its own affair.
+SHARED_WITH_SURROGATES = frozenset({"arch", "classes", "size", "channels"})
 SMALL_STAND_INS = {"vit-small": "small-vit", "resnet152": "small-resnet"}
 
 
@@ -48,8 +51,10 @@ def choose_surrogates(
         "size": target.model.preprocessing.size,
         "channels": target.model.preprocessing.channels,
     }
-    in_memory = any(isinstance(model, nn.Module) for model in own)
-    by_name |= {m.name: m for m in load_all(own, **description | (shape if in_memory else {}))}
+    shared = {key: description[key] for key in description.keys() & SHARED_WITH_SURROGATES}
+    if any(isinstance(model, nn.Module) for model in own):
+        shared = shape | shared
+    by_name |= {m.name: m for m in (load_all(own, shared, optional=shared) if own else ())}
     cells = suite.cells(list(by_name), only)
     needed = list(dict.fromkeys(cell.surrogate for cell in cells if cell.surrogate))
     if needed and any(set(other.classes) != set(target.classes) for other in targets):
@@ -61,7 +66,7 @@ def choose_surrogates(
     for name in needed:
         model = by_name[name]
         if _is_stock(model):
-            backbone = None if name in SMALL_SURROGATES else _download(name)
+            backbone = None if name in SMALL_NETWORKS else _download(name)
             if backbone and is_imagenet:
                 model = backbone.variant(suite.settings.surrogate_preprocessing)
             else:
@@ -78,7 +83,7 @@ def choose_surrogates(
 
 def _is_stock(model: Model) -> bool:
     return isinstance(model, str) and (
-        model in SMALL_SURROGATES or model in named_models() or model.startswith("timm:")
+        model in SMALL_NETWORKS or model in named_models() or model.startswith("timm:")
     )
 
 

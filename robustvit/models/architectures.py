@@ -44,6 +44,9 @@ class SmallResNet(nn.Module):
         return self.head
 
 
+SMALL_NETWORKS = {"small-vit": VisionTransformer, "small-resnet": SmallResNet}
+
+
 @dataclass(frozen=True)
 class Architecture:
     name: str
@@ -68,14 +71,11 @@ class Architecture:
 
     def _one(self, pretrained: bool) -> Any:
         check_keys(self.options, OPTIONS, f"architecture {self.name}")
-        own = {"small-vit": VisionTransformer, "small-resnet": SmallResNet}
-        if self.name not in own:
+        if self.name not in SMALL_NETWORKS:
             _check_timm_name(self.name)
-        elif pretrained:
-            raise RobustvitError(f"{self.name} has no pretrained weights")
         try:
-            if self.name in own:
-                return own[self.name](**self.options)
+            if self.name in SMALL_NETWORKS:
+                return SMALL_NETWORKS[self.name](**self.options)
             return timm.create_model(self.name, pretrained=pretrained, **self.options)
         except Exception as error:  # the hub client raises many kinds
             doing = "download" if pretrained and not isinstance(error, TypeError) else "build"
@@ -84,7 +84,14 @@ class Architecture:
 
 def _check_timm_name(name: str) -> None:
     if not timm.is_model(name):
-        raise RobustvitError(f"timm has no model {name}; {suggestion(name, timm.list_models())}")
+        begun = timm.list_models(f"{name.replace('-', '_')}*")
+        hint = f"did you mean {begun[0]}?" if begun else suggestion(name, timm.list_models())
+        raise RobustvitError(f"timm has no model {name}; {hint}")
+
+
+def timm_head_names(name: str) -> tuple[str, ...]:
+    head = getattr(timm.get_pretrained_cfg(name), "classifier", None) or ()
+    return (head,) if isinstance(head, str) else tuple(head)
 
 
 def timm_preprocessing(name: str) -> Preprocessing:

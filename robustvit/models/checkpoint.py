@@ -65,15 +65,16 @@ class Checkpoint:
             raise RobustvitError(f"{path} has no EMA weights")
         network = self.architecture.build()
         load_weights(network, self.ema if ema and self.ema else self.model, path)
-        details = ", EMA weights" * ema + ", training unfinished" * ("resume" in self.training)
         kind = "with" if self.jigsaw else "without"
         return Classifier(
             network,
             self.preprocessing,
             tuple(self.classes),
             name=path.name,
-            description=f"{self.architecture.name} trained {kind} the jigsaw branch{details}",
+            description=f"{self.architecture.name} trained {kind} the jigsaw branch"
+            + ", EMA weights" * ema,
             training_data=self.data,
+            unfinished="resume" in self.training,
         )
 
 

@@ -28,6 +28,7 @@ class Classifier(nn.Module):
         description: str = "",
         training_data: dict[str, Any] | None = None,
         code_hash: str = "",
+        unfinished: bool = False,
     ) -> None:
         super().__init__()
         self.network = network
@@ -36,14 +37,16 @@ class Classifier(nn.Module):
         self.description = description
         self.training_data = training_data
         self.code_hash = code_hash
-        self._adopt(preprocessing)
-
-    def _adopt(self, preprocessing: Preprocessing) -> None:
+        self.unfinished = unfinished
         self.preprocessing = preprocessing
         device = device_of(self.network)
         for name, values in (("mean", preprocessing.mean), ("std", preprocessing.std)):
             column = torch.tensor(values, device=device).view(-1, 1, 1)
             self.register_buffer(name, column, persistent=False)
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"The training of {self.name} is unfinished."] * self.unfinished
 
     def normalize(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std
@@ -53,7 +56,15 @@ class Classifier(nn.Module):
 
     def variant(self, preprocessing: dict[str, Any] | None = None, **changes: Any) -> "Classifier":
         """The same network under other settings. This one is left as it is."""
-        kept = ("network", "classes", "name", "description", "training_data", "code_hash")
+        kept = (
+            "network",
+            "classes",
+            "name",
+            "description",
+            "training_data",
+            "code_hash",
+            "unfinished",
+        )
         fields = {key: getattr(self, key) for key in kept} | changes
         return Classifier(preprocessing=adjusted(self.preprocessing, preprocessing), **fields)
 

@@ -26,6 +26,8 @@ class JigsawBranch(nn.Module):
         else:
             kind = type(backbone).__name__
             raise RobustvitError(f"the jigsaw branch needs a plain ViT or a Swin, not this {kind}")
+        if self.places < 2:
+            raise RobustvitError("at this input size the jigsaw branch has only one place to guess")
         self.with_positions = with_positions
         width = backbone.num_features
         self.head = nn.Sequential(

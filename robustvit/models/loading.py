@@ -4,88 +4,113 @@ import hashlib
 import inspect
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from robustvit.data.label_spaces import imagenet_classes, placeholders
+from robustvit.data.label_spaces import classes_for
 from robustvit.data.preprocessing import Preprocessing
 from robustvit.devices import private_randomness
 from robustvit.errors import RobustvitError, first_line, some_of, suggestion
-from robustvit.files import read_text
-from robustvit.models.architectures import Architecture, timm_preprocessing
+from robustvit.models.architectures import Architecture, timm_head_names, timm_preprocessing
 from robustvit.models.checkpoint import Checkpoint
 from robustvit.models.classifier import Classifier, adjusted
-from robustvit.models.registry import download_place, named_models
-from robustvit.models.weights import Weights, find_weights, load_weights, read_file
+from robustvit.models.description import (
+    KEYS,
+    PREPROCESSING_KEYS,
+    Description,
+    class_names,
+    describe,
+    refuse_unused,
+    split_own_settings,
+)
+from robustvit.models.registry import downloaded_file, named_models
+from robustvit.models.weights import find_weights, load_weights, read_file
 
 Model = str | Path | nn.Module
 
 
-def load(
-    model: Model,
-    *,
-    arch: str | None = None,
-    ema: bool = False,
-    classes: str | Path | Sequence[str] | None = None,
-    **preprocessing: Any,
-) -> Classifier:
+def load(model: Model, **description: Any) -> Classifier:
     """A module from [0,1] images to logits.
 
     `model` is a checkpoint file, a name in checkpoints.yaml, `timm:NAME`,
-    `package.module:function` or a module. `arch`, `classes` and the preprocessing keywords
-    (`size`, `channels`, `mean`, `std`, …) describe a model that does not describe itself.
+    `package.module:function` or a module. The keywords `arch`, `ema`, `classes`, `size`,
+    `channels`, `mean` and `std` describe a model that does not describe itself.
     """
-    if isinstance(model, Classifier):
-        return model.variant()
+    return load_all([model], describe(description))[0]
+
+
+def load_all(
+    models: Sequence[Model], shared: Description, optional: Collection[str] = ()
+) -> list[Classifier]:
+    """Models under distinct names. A shared setting must serve one, unless it is `optional`."""
+    if not models:
+        raise RobustvitError("no model was given")
+    loaded, typed, unused = [], [], set(shared) - set(optional)
+    for model in models:
+        name, own = None, Description()
+        if isinstance(model, str) and not Path(model).exists():
+            model, own = split_own_settings(model)
+            if not Path(model).exists() and re.match(r"[^=/]+=.", model):
+                name, model = model.split("=", 1)
+        with private_randomness(0):  # building a network draws its first weights
+            found, takes = _open(model, shared | own)
+        refuse_unused(set(own) - takes, found.name)
+        unused -= takes
+        given = {key: value for key, value in (shared | own).items() if key in takes}
+        classes = class_names(given["classes"]) if "classes" in given else found.classes
+        preprocessing = {key: given[key] for key in given.keys() & PREPROCESSING_KEYS}
+        found = found.variant(preprocessing, classes=classes, name=name or found.name)
+        loaded.append(found if isinstance(model, nn.Module) else found.eval())
+        typed.append(None if name or isinstance(model, nn.Module) else str(model))
+    refuse_unused(unused, some_of(model.name for model in loaded))
+
+    names = [model.name for model in loaded]
+    for position, (found, path) in enumerate(zip(loaded, typed, strict=True)):
+        if names.count(names[position]) > 1:
+            found.name = path or f"{found.name}-{position + 1}"
+    names = [model.name for model in loaded]
+    if repeated := {name for name in names if names.count(name) > 1}:
+        raise RobustvitError(f"{some_of(repeated)} is given twice; NAME=MODEL tells two apart")
+    return loaded
+
+
+def _open(model: Model, description: Description) -> tuple[Classifier, Set[str]]:
+    """The model, and the settings that apply to it."""
     if isinstance(model, nn.Module):
-        name = type(model).__name__
-        found = Classifier(model, Preprocessing(), name=name, description="a module in memory")
-        return _described(found, classes, preprocessing)
-    with private_randomness(0):  # building a network draws its first weights
-        found, describes_itself = _open(str(model), arch, preprocessing.get("size"), ema)
-    return (found if describes_itself else _described(found, classes, preprocessing)).eval()
-
-
-def _open(typed: str, arch: str | None, size: Any, ema: bool) -> tuple[Classifier, bool]:
-    models = named_models()
-    if typed in models:
-        entry = models[typed]
+        return _from_module(model, type(model).__name__, "a module in memory")
+    if not isinstance(model, str | Path):
+        raise RobustvitError(
+            f"a model is an nn.Module, a path or a name, not a {type(model).__name__}"
+        )
+    typed, models, path = str(model), named_models(), Path(model).expanduser()
+    if entry := models.get(typed):
         if entry.timm:
-            found = _pretrained(entry.timm)
-        elif download_place(typed).is_file():
-            found, _ = _from_file(download_place(typed), entry.arch, None, ema)
-        else:
-            raise RobustvitError(
-                f"{typed} is downloaded by hand: open {entry.link} "
-                f"and save the file as {download_place(typed)}"
-            )
-        return found.variant(entry.preprocessing, name=typed), True
-    if Path(typed).expanduser().is_file():
-        return _from_file(Path(typed).expanduser(), arch, size, ema)
+            return _pretrained(entry.timm).variant(entry.preprocessing, name=typed), set()
+        released = {"arch": entry.arch, "ema": description.get("ema")}
+        found, _ = _from_file(downloaded_file(typed), released)
+        return found.variant(entry.preprocessing, name=typed), {"ema"}
+    if path.is_file():
+        return _from_file(path, description)
     if typed.startswith("timm:"):
-        return _pretrained(typed.removeprefix("timm:")).variant(name=typed), True
+        return _pretrained(typed.removeprefix("timm:")).variant(name=typed), set()
     if re.fullmatch(r"[\w.]+:\w+", typed):
-        return _from_function(typed), False
-    if Path(typed).suffix or "/" in typed:
+        return _from_function(typed)
+    if path.is_dir():
+        raise RobustvitError(f"{typed} is a folder; name the checkpoint inside it")
+    if path.suffix or "/" in typed:
         raise RobustvitError(f"{typed}: no such file")
     raise RobustvitError(f"{typed} is neither a file nor a model; {suggestion(typed, models)}")
 
 
-def _described(model: Classifier, classes: Any, preprocessing: dict[str, Any]) -> Classifier:
-    if isinstance(classes, str | Path):
-        lines = read_text(Path(classes), most_bytes=16 << 20).splitlines()
-        classes = [line.strip() for line in lines if line.strip()]
-    given = {key: value for key, value in preprocessing.items() if value is not None}
-    return model.variant(given, classes=tuple(classes or model.classes))
-
-
-def classes_for(outputs: int) -> tuple[str, ...]:
-    """What a model is taken to predict when nothing names its classes."""
-    return imagenet_classes() if outputs == 1000 else placeholders(outputs)
+def _from_module(module: nn.Module, name: str, description: str) -> tuple[Classifier, Set[str]]:
+    if isinstance(module, Classifier):
+        return module.variant(), set()
+    found = Classifier(module, Preprocessing(), name=name, description=description)
+    return found, KEYS - {"arch", "ema"}
 
 
 def _pretrained(name: str) -> Classifier:
@@ -104,39 +129,53 @@ def timm_name(arch: str) -> str:
     return (entry.timm or entry.arch or arch) if entry else arch.removeprefix("timm:")
 
 
-def _from_file(path: Path, arch: str | None, size: Any, ema: bool) -> tuple[Classifier, bool]:
-    content = read_file(path)
+def _from_file(path: Path, description: Description) -> tuple[Classifier, Set[str]]:
+    content, ema = read_file(path), bool(description.get("ema"))
     if Checkpoint.describes(content):
-        return Checkpoint.parse(content, path).classifier(path, ema), True
-    weights = find_weights(content, path, ema)
-    if arch is None:
+        return Checkpoint.parse(content, path).classifier(path, ema), {"ema"}
+    found = foreign_checkpoint(content, path, description)
+    network = found.architecture.build()
+    load_weights(network, found.model, path)
+    about = f"{found.architecture.name} {'EMA ' * ema}weights" + ", jigsaw head unused" * bool(
+        found.jigsaw
+    )
+    return Classifier(
+        network, found.preprocessing, found.classes, name=path.name, description=about
+    ), KEYS
+
+
+def foreign_checkpoint(
+    content: Mapping[str, Any], path: Path, description: Description
+) -> Checkpoint:
+    """Another program's weights, with timm's defaults for all that the user has not said."""
+    weights = find_weights(content, path, bool(description.get("ema")))
+    if not description.get("arch"):
         raise RobustvitError(f"{path} holds bare weights; name their architecture with --arch")
-    arch = timm_name(arch)
-    preprocessing = timm_preprocessing(arch)
-    # The authors' jigsaw head plays no part in classifying.
-    branch = [key for key in weights if key.startswith("jigsaw.")]
-    weights = {key: value for key, value in weights.items() if key not in branch}
-    outputs = _outputs(weights)
-    options = {"num_classes": outputs} | (
-        {"img_size": adjusted(preprocessing, {"size": size}).size}
-        if size and "pos_embed" in weights
-        else {}
+    arch = timm_name(description["arch"])
+    stated = {key: description[key] for key in description.keys() & PREPROCESSING_KEYS}
+    usual = timm_preprocessing(arch)
+    if (
+        "channels" in stated
+        and not stated.keys() >= {"mean", "std"}
+        and int(stated["channels"]) != usual.channels
+    ):
+        raise RobustvitError(
+            f"timm's normalisation does not fit those channels of {path}; give --mean and --std"
+        )
+    preprocessing = adjusted(usual, stated)
+    jigsaw = {k.removeprefix("jigsaw."): v for k, v in weights.items() if k.startswith("jigsaw.")}
+    weights = {key: value for key, value in weights.items() if not key.startswith("jigsaw.")}
+    heads = (f"{head}.weight" for head in (*timm_head_names(arch), "head"))
+    outputs = next((len(weights[head]) for head in heads if head in weights), 1000)
+    architecture = Architecture(arch, {"num_classes": outputs, "in_chans": preprocessing.channels})
+    if architecture.family != "other":
+        architecture.options["img_size"] = preprocessing.size
+    return Checkpoint(
+        weights, architecture, classes_for(outputs), preprocessing, jigsaw=jigsaw or None
     )
-    network = Architecture(arch, options).build()
-    load_weights(network, weights, path)
-    description = f"{arch} {'EMA ' * ema}weights" + (", jigsaw head unused" if branch else "")
-    found = Classifier(
-        network, preprocessing, classes_for(outputs), name=path.name, description=description
-    )
-    return found, False
 
 
-def _outputs(weights: Weights) -> int:
-    heads = ("head", "head.fc", "fc", "classifier")
-    return next((len(weights[f"{h}.weight"]) for h in heads if f"{h}.weight" in weights), 1000)
-
-
-def _from_function(typed: str) -> Classifier:
+def _from_function(typed: str) -> tuple[Classifier, Set[str]]:
     module_name, function_name = typed.split(":")
     if "" not in sys.path:  # an installed command, unlike `python -m`, leaves this folder out
         sys.path.append("")
@@ -149,12 +188,9 @@ def _from_function(typed: str) -> Classifier:
         ) from error
     if not isinstance(network, nn.Module):
         raise RobustvitError(f"{typed} returned a {type(network).__name__}, not an nn.Module")
-    if isinstance(network, Classifier):
-        return network.variant(name=typed)
+    found, takes = _from_module(network, typed, "a function")
     code_hash = _code_hash([module, *(inspect.getmodule(type(m)) for m in network.modules())])
-    return Classifier(
-        network, Preprocessing(), name=typed, description="a function", code_hash=code_hash
-    )
+    return found.variant(name=typed, code_hash=code_hash), takes
 
 
 def _code_hash(modules: list[Any]) -> str:
@@ -167,23 +203,3 @@ def _code_hash(modules: list[Any]) -> str:
     }
     hashes = sorted(hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files)
     return "".join(hashes)
-
-
-def load_all(models: Sequence[Model], **description: Any) -> list[Classifier]:
-    """Models under distinct names. `NAME=MODEL` chooses a name."""
-    loaded, paths = [], []
-    for model in models:
-        name = None
-        if isinstance(model, str) and not Path(model).exists() and re.match(r"[^=/]+=.", model):
-            name, model = model.split("=", 1)
-        found = load(model, **description)
-        loaded.append(found.variant(name=name) if name else found)
-        paths.append(None if name or isinstance(model, nn.Module) else str(model))
-    names = [model.name for model in loaded]
-    for position, (found, path) in enumerate(zip(loaded, paths, strict=True)):
-        if names.count(names[position]) > 1:
-            found.name = path or f"{found.name}-{position + 1}"
-    names = [model.name for model in loaded]
-    if repeated := {name for name in names if names.count(name) > 1}:
-        raise RobustvitError(f"{some_of(repeated)} is given twice")
-    return loaded

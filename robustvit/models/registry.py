@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from robustvit.errors import RobustvitError
 from robustvit.files import bundled, cache_folder
 from robustvit.settings import build, convert, read_yaml
 
@@ -32,3 +33,12 @@ def named_models() -> dict[str, Entry]:
 
 def download_place(name: str) -> Path:
     return cache_folder() / "checkpoints" / f"{name}.pth"
+
+
+def downloaded_file(name: str) -> Path:
+    if not download_place(name).is_file():
+        raise RobustvitError(
+            f"{name} is downloaded by hand: open {named_models()[name].link} "
+            f"and save the file as {download_place(name)}"
+        )
+    return download_place(name)

@@ -1,5 +1,6 @@
 """The sentences around the tables: how to read them, what to beware of, and the method."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from robustvit.results.budgets import budget_text
@@ -20,7 +21,27 @@ def cautions(summary: Summary) -> list[str]:
         if verdicts.errors:
             causes = ", ".join(f"{count} × {cause}" for cause, count in verdicts.errors.items())
             lines.append(f"{target}, {cell}: {causes}. These images count as not robust.")
-    return lines + summary.manifest["notes"]
+    return lines + list(_weak_gradients(summary)) + summary.manifest["notes"]
+
+
+def _weak_gradients(summary: Summary) -> Iterator[str]:
+    """An attack without gradients should not beat the best one that has them."""
+    cells = summary.manifest["cells"]
+    finished = [row for row in summary.rows if row.complete and row.eps]
+    for row in finished:
+        white_box = [
+            other.correct or 0
+            for other in finished
+            if (other.target, other.eps) == (row.target, row.eps)
+            and cells[other.cell]["threat"] == "white-box"
+            and (other.steps or 0) > 1
+        ]
+        lead = min(white_box, default=0) - (row.correct or 0)
+        if cells[row.cell]["threat"] != "white-box" and lead > 2 + 0.02 * summary.n:
+            yield (
+                f"{row.target}: {row.cell} fools {lead} more images than any white-box attack of "
+                "its budget, so those figures are too high. Try --suite autoattack."
+            )
 
 
 def method(summary: Summary) -> list[str]:
@@ -33,6 +54,7 @@ def method(summary: Summary) -> list[str]:
         "An image counts if it is right when clean and still right under attack. A white-box or "
         "query attack wins if any point that it tries is misclassified.",
     ]
+    lines.append("An image that already has a model's input size is neither resized nor cropped.")
     if any(cell["figure"] == "top1" for cell in cells.values()):
         lines.append("Transfer cells show plain top-1 instead; results.csv has both figures.")
     if any(cell["norm"] == "l2" for cell in cells.values()):

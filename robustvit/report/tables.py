@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from robustvit.results.budgets import budget_text
+from robustvit.results.statistics import accuracy_text
 from robustvit.results.summary import Result, Summary
 
 Cell = dict[str, Any]
@@ -18,12 +19,9 @@ class Table:
     label_columns: int = 1
 
 
-def figure(result: Result, cell: Cell) -> tuple[float, float, float] | None:
-    """The accuracy that this cell shows, and its interval."""
-    shown = (result.accuracy, result.ci_low, result.ci_high)
-    if cell["figure"] == "top1":
-        shown = (result.top1, result.top1_ci_low, result.top1_ci_high)
-    return shown if result.complete else None  # type: ignore[return-value]
+def figure(result: Result, cell: Cell) -> float | None:
+    """The accuracy that this cell shows, once it is finished."""
+    return result.top1 if cell["figure"] == "top1" else result.accuracy
 
 
 def entry(summary: Summary, target: str, cell_id: str | None) -> str:
@@ -33,7 +31,7 @@ def entry(summary: Summary, target: str, cell_id: str | None) -> str:
     shown = figure(result, cell)
     if shown is None:
         return f"unfinished ({result.n} of {summary.n})"
-    text = "{:.1f} ({:.1f}–{:.1f})".format(*shown)
+    text = accuracy_text(shown, result.n)
     if result.norm == "l2" and result.median_distance is not None:
         text += f", L2 {result.median_distance:.2f}"
     return text + (f" UNRELIABLE: {result.errors} errors" if result.errors else "")
@@ -44,7 +42,7 @@ def difference(summary: Summary, target: str, baseline: str, cell_id: str | None
         return "–"
     cell = summary.manifest["cells"][cell_id]
     ours, theirs = (figure(summary[t, cell_id], cell) for t in (target, baseline))
-    return f"{ours[0] - theirs[0]:+.1f}" if ours and theirs else "–"
+    return "–" if ours is None or theirs is None else f"{ours - theirs:+.1f}"
 
 
 def _by_target(summary: Summary, cell_ids: list[str | None]) -> Iterator[list[str]]:

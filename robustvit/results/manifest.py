@@ -24,7 +24,7 @@ SECTIONS = (
     "versions",
 )
 MODEL_IDENTITY = ("weights", "preprocessing", "labels")
-CELL_IDENTITY = ("attack", "parameters", "surrogate")
+CELL_IDENTITY = ("attack", "parameters", "surrogate", "figure")
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -52,6 +52,9 @@ def conflict(old: Manifest, new: Manifest) -> str | None:
     for key in ("seed", "precision"):
         if old[key] != new[key]:
             return f"another {key} ({old[key]})"
+    cells = (*old["cells"].values(), *new["cells"].values())
+    if len({cell["figure"] for cell in cells if cell["surrogate"]}) > 1:
+        return "another transfer_figure"
     for section, keys in (
         ("targets", MODEL_IDENTITY),
         ("surrogates", MODEL_IDENTITY),

@@ -4,6 +4,7 @@ Each image's augmentation is seeded by its place in the run, so a resume, the nu
 and the size of a micro-batch change no pixel.
 """
 
+import logging
 import random
 import signal
 from collections.abc import Generator
@@ -13,6 +14,7 @@ from functools import lru_cache
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from timm.data import Mixup, create_transform
 from timm.data.mixup import mixup_target
 from torch import Tensor
@@ -26,8 +28,11 @@ from robustvit.data.preprocessing import Preprocessing
 from robustvit.data.stream import load_pixels
 from robustvit.errors import RobustvitError
 from robustvit.training.recipe import Recipe
+from robustvit.training.splits import labels_for
 
+log = logging.getLogger(__name__)
 MOST_CACHED_VALUES = 1 << 28
+MOST_STAND_INS = 10
 
 
 @dataclass(frozen=True)
@@ -66,19 +71,20 @@ class Batches(Dataset):
     def __init__(
         self,
         images: ImageSet,
-        labels: np.ndarray,
-        classes: int,
+        classes: tuple[str, ...],
         shape: Preprocessing,
         recipe: Recipe,
         seed: int,
     ) -> None:
-        self.images, self.labels, self.classes = images, labels, classes
+        self.images, self.labels = images, labels_for(images, classes)
+        self.classes = max(len(classes), 1)
         self.shape, self.recipe, self.seed = shape, recipe, seed
         self.units = min(recipe.batch_size, len(images)) // recipe.batch_multiple
         if not self.units:
             raise RobustvitError(f"{images.source} has too few images to train on")
         self.size = self.units * recipe.batch_multiple
         self.steps_per_epoch = len(images) // self.size
+        self.steps = recipe.steps or (recipe.epochs or 0) * self.steps_per_epoch
         self.cached = None
         if recipe.augment != "crop" and len(images) * shape.values <= MOST_CACHED_VALUES:
             self.cached = load_pixels(images, np.arange(len(images)), shape)
@@ -120,7 +126,11 @@ class Batches(Dataset):
         rows = order[within * self.size + slots]
         key = torch.tensor([key_of(self.seed, step, slot) for slot in slots.tolist()])
         if recipe.augment == "crop":
-            x = torch.stack([self._cropped(*pair) for pair in zip(rows, key.tolist(), strict=True)])
+            pictures, readable = zip(*map(self._readable, rows), strict=True)
+            x, rows = (
+                torch.stack(list(map(self._cropped, pictures, key.tolist()))),
+                np.array(readable),
+            )
         else:
             x = self._shifted(rows, key)
         label = torch.from_numpy(self.labels[rows])
@@ -133,14 +143,25 @@ class Batches(Dataset):
         x, target = mixer(x, label)
         return Batch(x, label, target, key)
 
-    def _cropped(self, row: int, key: int) -> Tensor:
+    def _readable(self, row: int) -> tuple[Image.Image, int]:
+        """A set too large to check beforehand must not lose days of training to one bad file."""
+        for stand_in in range(row, row + MOST_STAND_INS):
+            at = stand_in % len(self.images)
+            try:
+                raw = self.images.read(at)
+                return to_pil_image(raw) if isinstance(raw, Tensor) else decode(
+                    raw, self.images.names[at]
+                ), at
+            except RobustvitError as error:
+                log.warning("Passing over %s: %s", self.images.names[at], str(error).split(";")[0])
+        raise RobustvitError(
+            f"{MOST_STAND_INS} images in a row of {self.images.source} are unreadable"
+        )
+
+    def _cropped(self, picture: Image.Image, key: int) -> Tensor:
         random.seed(key)
         np.random.seed(key % 2**32)
         torch.default_generator.manual_seed(key)
-        raw = self.images.read(row)
-        picture = (
-            to_pil_image(raw) if isinstance(raw, Tensor) else decode(raw, self.images.names[row])
-        )
         normalized = self.transform(picture.convert("L" if self.shape.channels == 1 else "RGB"))
         return normalized * self.std + self.mean  # erasing draws its noise in normalised units
 

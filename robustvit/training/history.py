@@ -1,13 +1,11 @@
 """Show a run's history: a line in the log, a CSV file, a plot and TensorBoard."""
 
-import csv
 import math
-from io import StringIO
 from pathlib import Path
 from typing import Any
 
 from robustvit.errors import RobustvitError
-from robustvit.files import replacing, write_text
+from robustvit.files import replacing, write_table
 
 Row = dict[str, float]
 PANELS = {
@@ -38,11 +36,8 @@ def describe(row: Row) -> str:
 
 
 def write_metrics(history: list[Row], checkpoint: Path) -> None:
-    table = StringIO()
-    writer = csv.DictWriter(table, list(history[-1]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({key: f"{value:.7g}" for key, value in row.items()} for row in history)
-    write_text(checkpoint.with_name(f"{checkpoint.name}.metrics.csv"), table.getvalue())
+    rows = [{key: f"{value:.7g}" for key, value in row.items()} for row in history]
+    write_table(checkpoint.with_name(f"{checkpoint.name}.metrics.csv"), rows)
 
 
 def plot_curves(history: list[Row], checkpoint: Path) -> None:

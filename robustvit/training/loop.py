@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,6 @@ from robustvit.errors import RobustvitError
 from robustvit.models.checkpoint import Checkpoint
 from robustvit.progress import progress_bar
 from robustvit.training import history
-from robustvit.training.batches import Batches
 from robustvit.training.objectives.base import Measures
 from robustvit.training.scoring import score
 from robustvit.training.splits import TrainingData
@@ -26,40 +25,26 @@ from robustvit.training.stepping import Learner
 
 log = logging.getLogger(__name__)
 SAVE_SECONDS = 300
-# Looking at the loss makes the host wait for a GPU, so there it is not done at every step.
-STEPS_BETWEEN_LOOKS = {"cpu": 1, "cuda": 20}
-
-
-@dataclass(frozen=True)
-class Machine:
-    """Settings that change how fast a run goes, not what it learns."""
-
-    micro_batch: int
-    workers: int
-    progress: bool
-    tensorboard: str | Path | None
+# Looking at the loss makes the host wait for a GPU, so there it looks once in this many images.
+IMAGES_BETWEEN_LOOKS = {"cpu": 1, "cuda": 4096}
 
 
 class Loop:
     """`checkpoint` holds the best weights so far. Its `training` entry holds the run's state."""
 
     def __init__(
-        self,
-        learner: Learner,
-        batches: Batches,
-        data: TrainingData,
-        checkpoint: Checkpoint,
-        out: Path,
-        machine: Machine,
+        self, learner: Learner, data: TrainingData, checkpoint: Checkpoint, out: Path
     ) -> None:
-        self.learner, self.batches, self.data = learner, batches, data
-        self.checkpoint, self.out, self.machine = checkpoint, out, machine
+        self.learner, self.data, self.checkpoint, self.out = learner, data, checkpoint, out
         self.objective, self.ranks = learner.objective, learner.ranks
+        self.batches, self.machine = learner.batches, learner.machine
         self.state = checkpoint.training
-        self.state |= {"steps": learner.schedule.steps} | {
-            key: self.state.get(key, first)
-            for key, first in (("step", 0), ("history", []), ("best", None))
-        }
+        self.state |= {
+            "step": 0,
+            "steps": self.batches.steps,
+            "history": [],
+            "best": None,
+        } | self.state
         # Training figures since the last validation: summed over ranks, and this rank's newest.
         self.sums: dict[str, float] = {}
         self.newest: Measures = {}
@@ -68,38 +53,40 @@ class Loop:
             self.sums = resume["sums"]
         self.saved_at, self.saved_step = time.monotonic(), self.state["step"]
         self.leads = self.ranks.rank == 0
-        self.board = None
-        if machine.tensorboard and self.leads:
-            self.board = history.open_tensorboard(machine.tensorboard, self.state["step"])
+        self.board: Any = None
 
-    def run(self) -> Checkpoint:
-        device, steps = self.ranks.device, range(self.state["step"], self.state["steps"])
-        parts = self.batches.micro_batches(
-            self.ranks.rank, self.ranks.world, self.machine.micro_batch
+    def run(self, progress: bool, tensorboard: str | Path | None) -> Checkpoint:
+        steps = range(self.state["step"], self.state["steps"])
+        if tensorboard and self.leads:
+            self.board = history.open_tensorboard(tensorboard, steps.start)
+        between_looks = min(
+            max(IMAGES_BETWEEN_LOOKS[self.ranks.device.type] // self.batches.size, 1), 20
         )
-        every = self.learner.recipe.validate_every or self.batches.steps_per_epoch
-        if self.objective.validates_first and not self.state["history"]:
-            self._validate()
-        stream = self.batches.stream(steps, parts, self.machine.workers, device.type == "cuda")
         with (
             _polite_stop() as stop,
-            closing(stream),
-            progress_bar(len(steps), self.machine.progress and self.leads) as advance,
+            closing(self.learner.stream(steps)) as stream,
+            progress_bar(len(steps), progress and self.leads) as advance,
         ):
+            if self._owes_validation():
+                self._validate()
             self._save()  # claims the file, and finds a full disk before any work is done
             for step in steps:
-                for name, value in self.learner.step(
-                    step, stream, len(parts), self.batches.size
-                ).items():
+                for name, value in self.learner.step(step, stream).items():
                     self.newest[name] = self.newest.get(name, 0) + value
-                done = self.state["step"] = step + 1
-                advance(1, f"step {done} of {steps.stop}")
-                due = done % every == 0 or done == steps.stop
-                if due or done % STEPS_BETWEEN_LOOKS[device.type] == 0:
-                    self._look(due, stop.is_set())
+                self.state["step"] = step + 1
+                advance(1, f"step {step + 1} of {steps.stop}")
+                if self._owes_validation() or (step + 1) % between_looks == 0:
+                    self._look(stop.is_set())
         return self._finish()
 
-    def _look(self, validate: bool, asked_to_stop: bool) -> None:
+    def _owes_validation(self) -> bool:
+        step, rows = self.state["step"], self.state["history"]
+        every = self.learner.recipe.validate_every or self.batches.steps_per_epoch
+        is_due = step % every == 0 or step == self.state["steps"]
+        is_done = bool(rows) and rows[-1]["step"] == step
+        return is_due and not is_done and (step > 0 or self.objective.validates_first)
+
+    def _look(self, asked_to_stop: bool) -> None:
         totals = self.ranks.total(torch.stack(list(self.newest.values()))).tolist()
         if not all(map(math.isfinite, totals)):
             raise self._diverged()
@@ -109,12 +96,13 @@ class Loop:
         stop, overdue = self.ranks.anyone(
             asked_to_stop, time.monotonic() - self.saved_at > SAVE_SECONDS
         )
-        if validate:
-            self._validate()
-        if validate or stop or overdue:
+        if stop:  # a kill may follow within seconds, so a validation that is due has to wait
             self._save()
-        if stop:
             raise KeyboardInterrupt
+        if validates := self._owes_validation():
+            self._validate()
+        if validates or overdue:
+            self._save()
 
     def _diverged(self) -> RobustvitError:
         return RobustvitError(

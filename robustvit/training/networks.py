@@ -6,21 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timm.data import ImageNetInfo
-from timm.layers import build_sincos2d_pos_embed, resample_abs_pos_embed
+from timm.layers import build_sincos2d_pos_embed
 from torch import nn
 
 from robustvit.data.preprocessing import Preprocessing
-from robustvit.errors import RobustvitError
-from robustvit.models.architectures import Architecture, timm_preprocessing
+from robustvit.errors import RobustvitError, some_of
+from robustvit.models.architectures import SMALL_NETWORKS, Architecture, timm_preprocessing
 from robustvit.models.checkpoint import Checkpoint
 from robustvit.models.classifier import Classifier, adjusted
-from robustvit.models.loading import load, timm_name
+from robustvit.models.description import Description
+from robustvit.models.loading import timm_name
 from robustvit.models.nested import NestedPair
-from robustvit.models.weights import Weights, read_file
+from robustvit.models.registry import named_models
+from robustvit.models.weights import Weights
+from robustvit.training.donors import inherit, open_donor
 from robustvit.training.recipe import Recipe
-
-SWIN_22K_OUTPUTS = 21_841
 
 
 @dataclass(frozen=True)
@@ -32,18 +32,38 @@ class Start:
 
 
 def starting_point(
-    recipe: Recipe, classes: tuple[str, ...], shape: tuple[int, int, int], init: Sequence[Path]
+    recipe: Recipe,
+    classes: tuple[str, ...],
+    shape: tuple[int, ...],
+    init: Sequence[str | Path] = (),
+    description: Description | None = None,
 ) -> Start:
+    donors = [open_donor(given, description or {}) for given in init]
     if recipe.objective != "co-teaching":
-        if len(init) > 1:
+        if len(donors) > 1:
             raise RobustvitError("only co-teaching takes two --init checkpoints")
-        return _single(recipe, classes, shape, init[0] if init else None)
-    if len(init) != 2:
+        if recipe.pretrained and not donors:
+            if recipe.arch in SMALL_NETWORKS:
+                raise RobustvitError(
+                    f"{recipe.arch} has no pretrained weights; use --recipe small-images"
+                )
+            named = (
+                recipe.arch if recipe.arch in named_models() else f"timm:{timm_name(recipe.arch)}"
+            )
+            donors = [open_donor(named, {})]
+        return _single(recipe, classes, shape, donors[0] if donors else None)
+    if len(donors) != 2:
         raise RobustvitError("co-teaching starts from two trained models; give --init twice")
-    first, second = (_single(recipe, classes, shape, path) for path in init)
-    if (first.architecture, first.model.preprocessing) != (
-        second.architecture,
-        second.model.preprocessing,
+    for given, donor in zip(init, donors, strict=True):
+        if unknown := [name for name in classes if name not in donor.classes]:
+            problem = (
+                f"{given} does not know the classes {some_of(unknown)}, so it cannot rank images"
+            )
+            raise RobustvitError(f"{problem}; --classes FILE names the outputs of bare weights")
+    first, second = (_single(recipe, classes, shape, donor) for donor in donors)
+    if (
+        first.architecture != second.architecture
+        or first.model.preprocessing != second.model.preprocessing
     ):
         raise RobustvitError(f"{init[0]} and {init[1]} differ in architecture or preprocessing")
     if first.architecture.family == "other":
@@ -54,9 +74,8 @@ def starting_point(
 
 
 def _single(
-    recipe: Recipe, classes: tuple[str, ...], shape: tuple[int, int, int], init: Path | None
+    recipe: Recipe, classes: tuple[str, ...], shape: tuple[int, ...], donor: Checkpoint | None
 ) -> Start:
-    donor = _donor(recipe, init)
     if donor:
         architecture, preprocessing = donor.architecture, donor.preprocessing
     else:
@@ -69,22 +88,25 @@ def _single(
     architecture = replace(architecture, options=options)
 
     network = architecture.build()
+    if not isinstance(network.get_classifier(), nn.Module):
+        raise RobustvitError(f"{architecture.name} has two heads; choose one without distillation")
+    if architecture.family == "vit":
+        patch = network.patch_embed.patch_size
+        if any(side % step for side, step in zip(preprocessing.size, patch, strict=True)):
+            raise RobustvitError(f"input_size must be a multiple of the patch size, {patch[0]}")
     if donor:
-        _inherit(network, classes, donor)
+        inherit(network, classes, donor)
     elif recipe.weight_init == "xavier":
         _xavier(network)
     if recipe.positions == "sincos" and architecture.family == "vit":
-        if donor is None:
-            _sincos(network)
-        network.pos_embed.requires_grad_(False)
-    return Start(
-        Classifier(network, preprocessing, classes), architecture, [donor.jigsaw if donor else None]
-    )
+        _freeze_positions(network, donor)
+    model = Classifier(network, preprocessing, classes)
+    return Start(model, architecture, [donor.jigsaw if donor else None])
 
 
-def _fresh(recipe: Recipe, shape: tuple[int, int, int]) -> tuple[Architecture, Preprocessing]:
+def _fresh(recipe: Recipe, shape: tuple[int, ...]) -> tuple[Architecture, Preprocessing]:
     architecture = Architecture(timm_name(recipe.arch))
-    is_own = architecture.name in ("small-vit", "small-resnet")
+    is_own = architecture.name in SMALL_NETWORKS
     if recipe.grid is None and not is_own:
         preprocessing, options = timm_preprocessing(architecture.name), dict[str, Any]()
     else:  # the images keep their own size, to the nearest that the grid divides
@@ -107,56 +129,6 @@ def _fresh(recipe: Recipe, shape: tuple[int, int, int]) -> tuple[Architecture, P
     return replace(architecture, options=options), preprocessing
 
 
-def _donor(recipe: Recipe, init: Path | None) -> Checkpoint | None:
-    name = timm_name(recipe.arch)
-    if init is not None:
-        if not init.is_file():
-            raise RobustvitError(f"--init {init}: no such file")
-        content = read_file(init)
-        if Checkpoint.describes(content):
-            checkpoint = Checkpoint.parse(content, init)
-            if checkpoint.architecture.nested_pair:
-                raise RobustvitError(f"{init} holds two networks, and cannot start a run")
-            return checkpoint
-        model = load(init, arch=name)
-    elif recipe.pretrained:
-        model = load(f"timm:{name}")
-    else:
-        return None
-    classes = model.classes
-    if len(classes) == SWIN_22K_OUTPUTS and name.startswith("swin"):
-        # Swin's authors pick their 1,000 rows by position in this list, not in timm's 22k list.
-        classes = tuple(sorted(ImageNetInfo("imagenet-21k-goog").label_names()))[: len(classes)]
-    weights = model.network.state_dict()
-    return Checkpoint(weights, Architecture(name), classes, model.preprocessing)
-
-
-def _inherit(network: Any, classes: tuple[str, ...], donor: Checkpoint) -> None:
-    """Copy the backbone, resize its positions, and keep the head's rows for known classes."""
-    head = network.get_classifier()
-    prefix = next(name for name, part in network.named_modules() if part is head) + "."
-    weights = {key: value for key, value in donor.model.items() if not key.startswith(prefix)}
-    if "pos_embed" in weights and weights["pos_embed"].shape != network.pos_embed.shape:
-        patch = network.patch_embed.patch_size
-        weights["pos_embed"] = resample_abs_pos_embed(
-            weights["pos_embed"],
-            list(network.patch_embed.grid_size),
-            [side // step for side, step in zip(donor.preprocessing.size, patch, strict=True)],
-            num_prefix_tokens=0 if network.no_embed_class else network.num_prefix_tokens,
-        )
-    row_of = {name: row for row, name in enumerate(donor.classes)}
-    known = [at for at, name in enumerate(classes) if name in row_of]
-    for key, fresh in head.state_dict().items():
-        rows = weights[prefix + key] = fresh.clone()
-        if known:
-            rows[known] = donor.model[prefix + key][[row_of[classes[at]] for at in known]]
-    try:
-        network.load_state_dict(weights)
-    except RuntimeError as error:
-        cause = " ".join(str(error).split())[:300]
-        raise RobustvitError(f"the starting weights do not fit: {cause}") from error
-
-
 def _xavier(network: nn.Module) -> None:
     for name, part in network.named_modules():
         if isinstance(part, nn.Linear) or name == "patch_embed.proj":
@@ -164,7 +136,14 @@ def _xavier(network: nn.Module) -> None:
             nn.init.xavier_uniform_(weight.view(len(weight), -1))
 
 
-def _sincos(vit: Any) -> None:
-    table = build_sincos2d_pos_embed(list(vit.patch_embed.grid_size), dim=vit.embed_dim)
-    with torch.no_grad():
-        vit.pos_embed.zero_()[0, -len(table) :] = table
+def _freeze_positions(vit: Any, donor: Checkpoint | None) -> None:
+    """A sine-cosine table, unless the backbone has already learnt to read other positions."""
+    has_used_positions = donor and (donor.classes or donor.recipe.get("jigsaw_positions"))
+    if not has_used_positions:
+        if vit.embed_dim % 4:
+            raise RobustvitError("sincos positions need an embed_dim that is a multiple of 4")
+        table = build_sincos2d_pos_embed(list(vit.patch_embed.grid_size), dim=vit.embed_dim)
+        with torch.no_grad():
+            vit.pos_embed.zero_()[0, -len(table) :] = table
+    were_learnt = has_used_positions and vit.pos_embed[0, 0].any()  # the table's class row is 0
+    vit.pos_embed.requires_grad_(bool(were_learnt))

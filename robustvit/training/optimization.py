@@ -9,7 +9,7 @@ from robustvit.training.objectives.base import Objective
 from robustvit.training.recipe import Recipe
 
 
-def make_optimizer(objective: Objective, recipe: Recipe) -> torch.optim.AdamW:
+def make_optimizer(objective: Objective, recipe: Recipe, batch: int) -> torch.optim.AdamW:
     heads = [objective.branches, *(net.get_classifier() for net in objective.nets)]
     in_a_head = {id(weight) for head in heads for weight in head.parameters()}
     undecayed = {name for net in objective.nets for name in getattr(net, "no_weight_decay", set)()}
@@ -23,31 +23,38 @@ def make_optimizer(objective: Objective, recipe: Recipe) -> torch.optim.AdamW:
     return torch.optim.AdamW(
         # timm's schedulers multiply each group's rate by its lr_scale.
         [{"params": ws, "weight_decay": d, "lr_scale": f} for (d, f), ws in groups.items()],
-        lr=recipe.learning_rate * _scale(recipe),
+        lr=recipe.learning_rate * _scale(recipe, batch),
         betas=(recipe.betas[0], recipe.betas[1]),
         fused=True,
     )
 
 
-def _scale(recipe: Recipe) -> float:
-    return recipe.batch_size / recipe.rate_batch if recipe.rate_batch else 1.0
+def _scale(recipe: Recipe, batch: int) -> float:
+    return batch / recipe.rate_batch if recipe.rate_batch else 1.0
 
 
 class Schedule:
     """Linear warm-up, then a cosine. The rate is a function of the step alone."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, recipe: Recipe, steps_per_epoch: int):
-        self.steps = recipe.steps or (recipe.epochs or 0) * steps_per_epoch
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        recipe: Recipe,
+        batch: int,
+        steps: int,
+        steps_per_epoch: int,
+    ):
+        self.steps = steps
         warmup = (
             recipe.warmup_steps
             or (recipe.warmup_epochs or 0) * steps_per_epoch
             or round((recipe.warmup_share or 0) * self.steps)
         )
-        self.by_epoch = recipe.schedule == "epoch"
+        # A run cut far shorter than its recipe gets a shorter warm-up, in finer steps.
+        self.by_epoch = recipe.schedule == "epoch" and warmup <= steps // 5
         self.tick = steps_per_epoch if self.by_epoch else 1
-        # A run cut far shorter than its recipe would otherwise never leave the warm-up.
         warmup = min(warmup, self.steps // 5)
-        scale = _scale(recipe) if recipe.scale_all_rates else 1.0
+        scale = _scale(recipe, batch) if recipe.scale_all_rates else 1.0
         self._cosine = CosineLRScheduler(
             optimizer,
             t_initial=-(-self.steps // self.tick),

@@ -1,6 +1,7 @@
 """The processes that train one model together."""
 
 import atexit
+import os
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from robustvit.devices import rank_and_world
+from robustvit.errors import RobustvitError
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ def join_ranks(device: torch.device, alone: bool) -> Ranks:
     rank, world = (0, 1) if alone else rank_and_world()
     if world > 1 and not dist.is_initialized():
         if device.type == "cuda":
+            if device.index != int(os.environ.get("LOCAL_RANK", 0)):
+                raise RobustvitError("each rank needs a GPU of its own; use --device cuda")
             torch.cuda.set_device(device)
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(dist.destroy_process_group)  # kept until then: a sweep trains many models

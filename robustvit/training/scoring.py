@@ -6,16 +6,10 @@ from torch import nn
 
 from robustvit.attacks.randomness import key_of
 from robustvit.data.image_set import ImageSet
-from robustvit.data.label_spaces import model_labels
 from robustvit.data.stream import chunks
 from robustvit.training.objectives.base import Measures, Objective, percent
 from robustvit.training.ranks import Ranks
-
-
-def labels_for(images: ImageSet, classes: tuple[str, ...]) -> np.ndarray:
-    if not classes:  # the pretext task has none
-        return np.zeros(len(images), dtype=np.int64)
-    return model_labels(images, classes, "a model of this training split")
+from robustvit.training.splits import labels_for
 
 
 @torch.no_grad()

@@ -2,17 +2,18 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
 
-from robustvit.data.decoding import decode
-from robustvit.data.image_set import ImageSet
-from robustvit.data.parquet import MissingColumn
+from robustvit.data.decoding import shape_of
+from robustvit.data.image_set import ImageSet, Unlabelled
+from robustvit.data.label_spaces import model_labels
 from robustvit.data.sources import Source
-from robustvit.data.stream import fingerprint
-from robustvit.errors import RobustvitError
+from robustvit.data.stream import content_hashes, fingerprint
+from robustvit.errors import RobustvitError, some_of
 from robustvit.files import digest
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 5000
@@ -26,14 +27,42 @@ class TrainingData:
     train: ImageSet
     validation: ImageSet
     test: ImageSet
-    record: dict[str, Any]
+    source: Source
+    test_source: Source
 
+    @cached_property
     def fingerprint(self) -> str:
         checked = (
             self.train if len(self.train) <= MOST_IMAGES_CHECKED else self.train.sample(256, 0)
         )
         contents = [fingerprint(images) for images in (checked, self.validation, self.test)]
         return digest(self.train.names, self.train.targets.tolist(), contents)
+
+    def record(self) -> dict[str, Any]:
+        """What lets a later evaluation find the test images, and avoid the others."""
+        record: dict[str, Any] = {
+            "source": self.source.record(),
+            "test_source": self.test_source.record(),
+        }
+        if self.test.split == "held-out":
+            record["held_out"] = list(self.test.names)
+        if len(self.train) <= MOST_IMAGES_CHECKED:
+            seen = np.concatenate([content_hashes(self.train), content_hashes(self.validation)])
+            # An image that is in the test split too stays there, so that n is the published one.
+            record["seen"] = torch.from_numpy(np.setdiff1d(seen, content_hashes(self.test)))
+        return record
+
+    def checked_classes(self) -> tuple[str, ...]:
+        classes, name = self.train.classes, self.train.source
+        if len(classes) < 2:
+            raise RobustvitError(f"{name} has only one class, {classes[0]}")
+        spellings = Counter(text.casefold() for text in classes if len(text) > 1)
+        twins = [text for text in classes if spellings[text.casefold()] > 1]
+        if twins and not (self.train.numbered or self.train.from_folders):
+            raise RobustvitError(f"{name} spells one class in several ways: {some_of(twins)}")
+        for images in (self.validation, self.test):  # an unknown class must not wait for the end
+            labels_for(images, classes)
+        return classes
 
     def balanced(self) -> "TrainingData":
         """Each class cut to the size of the smallest."""
@@ -43,18 +72,20 @@ class TrainingData:
         kept = np.concatenate([random.choice(rows, smallest, replace=False) for rows in members])
         return replace(self, train=self.train.subset(kept))
 
-    def typical_shape(self) -> tuple[int, int, int]:
+    @cached_property
+    def typical_shape(self) -> tuple[int, ...]:
         """Channels, height and width of the commonest kind of image."""
-        sample, shapes = self.train.sample(32, 0), Counter[tuple[int, ...]]()
-        for index, name in enumerate(sample.names):
-            raw = sample.read(index)
-            if isinstance(raw, Tensor):
-                shapes[tuple(raw.shape)] += 1
-            else:
-                picture = decode(raw, name)
-                shapes[len(picture.getbands()), picture.height, picture.width] += 1
-        _, height, width = shapes.most_common(1)[0][0]
-        return max(shape[0] for shape in shapes), height, width
+        sample = self.train.sample(32, 0)
+        shapes = Counter(shape_of(sample.read(at), name) for at, name in enumerate(sample.names))
+        return max(shape[0] for shape in shapes), *shapes.most_common(1)[0][0][1:]
+
+
+def labels_for(images: ImageSet, classes: tuple[str, ...]) -> np.ndarray:
+    if not classes:  # the pretext task has none
+        return np.zeros(len(images), dtype=np.int64)
+    if images.classes == classes:
+        return images.targets
+    return model_labels(images, classes, "a model of the training split")
 
 
 def split_for_training(source: Source) -> TrainingData:
@@ -62,22 +93,19 @@ def split_for_training(source: Source) -> TrainingData:
     if not splits.keys() & {"train", "all"}:
         raise RobustvitError(f"{source.data} has no training split")
     train = source.open("train" if "train" in splits else "all")
-    record: dict[str, Any] = {"source": source.record(), "test_source": source.record()}
-
-    def scored(split: str) -> ImageSet:
+    test_source, held = source, [split for split in ("test", "val") if split in splits]
+    others = []
+    for split in held:
         try:
-            return source.open(split)
-        except MissingColumn:  # a column of noisy labels exists for training images only
+            others.append(source.open(split))
+        except Unlabelled:  # a column of noisy labels exists for training images only
             plain = replace(source, label_column=None)
-            record["test_source"] = plain.record()
-            return plain.open(split)
-
-    others = [scored(split) for split in ("test", "val") if split in splits]
+            others.append(plain.open(split))
+            test_source = plain if split == held[0] else test_source
     if not others:
         train, test = train.hold_out(HELD_OUT_SHARE, MOST_HELD_OUT)
-        record |= {"held_out": list(test.names), "held_out_hash": fingerprint(test)}
         others.append(test)
     if len(others) == 1:  # a lone `val` is what gets reported, so it must not choose too
         train, validation = train.hold_out(HELD_OUT_SHARE, MOST_HELD_OUT)
         others.append(validation)
-    return TrainingData(train, others[1], others[0], record)
+    return TrainingData(train, others[1], others[0], source, test_source)

@@ -1,7 +1,6 @@
-"""`robustvit.train`: choose the recipe, set a run up or find it again, and hand it to the loop."""
+"""`robustvit.train`: set a run up, or find it again, and hand it to the loop."""
 
 import logging
-import os
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,33 +10,26 @@ from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
 
-from robustvit.data.label_spaces import imagenet_classes
-from robustvit.data.published import find_layout
 from robustvit.data.sources import Source
 from robustvit.devices import choose_device, is_out_of_memory, private_randomness
-from robustvit.errors import RobustvitError
-from robustvit.files import digest
+from robustvit.errors import RobustvitError, some_of
 from robustvit.models.checkpoint import Checkpoint
-from robustvit.models.weights import read_file
+from robustvit.models.description import describe
 from robustvit.results.statistics import accuracy_text
 from robustvit.training.batches import Batches
-from robustvit.training.loop import Loop, Machine
+from robustvit.training.choosing import fitting_recipe, refuse_ignored
+from robustvit.training.destination import own_checkpoint, sole_writer
+from robustvit.training.loop import Loop
+from robustvit.training.machine import tune
 from robustvit.training.networks import starting_point
 from robustvit.training.objectives import make_objective
 from robustvit.training.ranks import join_ranks
 from robustvit.training.recipe import Recipe, read_recipe
-from robustvit.training.scoring import labels_for
 from robustvit.training.splits import TrainingData, split_for_training
 from robustvit.training.stepping import Learner
 
 log = logging.getLogger(__name__)
-# Up to this side, ImageNet's backbones would see mostly interpolation.
-LARGEST_SMALL_IMAGE = 64
-# Pixels to a micro-batch: 16 images of 224×224 on a CPU, and 128 on a GPU.
-MICRO_BATCH_PIXELS = {"cpu": 16 * 224 * 224, "cuda": 128 * 224 * 224}
-LEAST_PIXELS_FOR_COMPILING = 1_000_000 * 224 * 224
 
 
 def train(
@@ -46,6 +38,7 @@ def train(
     recipe: str | Path | None = None,
     out: str | Path = "ckpt.pt",
     init: str | Path | Sequence[str | Path] = (),
+    classes: str | Path | Sequence[str] | None = None,
     labels: str | Path | None = None,
     label_column: str | None = None,
     seed: int = 0,
@@ -61,88 +54,62 @@ def train(
 ) -> Checkpoint:
     """Train a model, or go on with the run in `out`, and return the finished checkpoint.
 
-    `overrides` are recipe fields, such as `jigsaw=True` or `epochs=5`. With `alone`, this process
-    trains by itself even under torchrun.
+    `overrides` are recipe fields, such as `jigsaw=True` or `epochs=5`. `classes` names the outputs
+    of bare `init` weights. With `alone`, this process trains by itself even under torchrun.
     """
     out, where = Path(out), choose_device(device)
-    if precision not in ("auto", "fp32", "bf16"):
-        raise RobustvitError(f"precision {precision} is not one of auto, fp32, bf16")
+    inits = [init] if isinstance(init, str | Path) else list(init)
+    if classes is not None and not inits:
+        raise RobustvitError("--classes names the outputs of --init weights, and there are none")
     if data is None:
         log.info("No --data was given, so this trains on scikit-learn's 8×8 digits.")
     source = Source("digits" if data is None else data, labels, label_column)
-    objective_name = (
-        read_recipe(recipe, overrides).objective if recipe else overrides.get("objective")
-    )
-    is_pretext = objective_name == "pretext"
-    splits = split_for_training(source.unlabelled() if is_pretext else source)
-    shape = splits.typical_shape()
-    recipe_name = recipe or fitting_recipe(source, splits, shape)
+    objective_name = read_recipe(recipe).objective if recipe else None
+    is_pretext = overrides.get("objective", objective_name) == "pretext"
+    splits = split_for_training(source.labels_optional() if is_pretext else source)
+    recipe_name = recipe or fitting_recipe(source, splits, overrides, inits)
     chosen = read_recipe(recipe_name, overrides)
     splits = splits.balanced() if chosen.balance_classes else splits
-    classes = () if is_pretext else splits.train.classes
-    if len(classes) == 1:
-        raise RobustvitError(f"{splits.train.source} has only one class, {classes[0]}")
-    for images in (splits.validation, splits.test):  # an unknown class must not wait for the end
-        labels_for(images, classes)
-    for note in dict.fromkeys(splits.train.notes + splits.test.notes):
-        log.warning("%s", note)
+    outputs = () if is_pretext else splits.checked_classes()
 
     ranks = join_ranks(where, alone)
     with ExitStack() as stack:
         stack.enter_context(_private_generators(seed, where))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        described = describe({"arch": overrides.get("arch"), "classes": classes})
+        start = starting_point(chosen, outputs, splits.typical_shape, inits, described)
+        refuse_ignored(overrides, chosen, start.architecture, bool(inits))
+        objective, shape = make_objective(start, chosen), start.model.preprocessing
+
         if ranks.rank == 0:
-            stack.enter_context(_sole_writer(out))
-        paths = [Path(init)] if isinstance(init, str | Path) else [Path(path) for path in init]
-        start = starting_point(chosen, classes, shape, paths)
-        objective, preprocessing = make_objective(start, chosen), start.model.preprocessing
-        donors = start.model.weights_hash() if paths else None
-        run = digest(asdict(chosen) | {"description": ""}, seed, splits.fingerprint(), donors)
-        checkpoint = _earlier(out, run) or Checkpoint(
+            stack.enter_context(sole_writer(out))
+        run = {
+            "seed": seed,
+            "data": splits.fingerprint,
+            "init": start.model.weights_hash() if inits else None,
+        }
+        new = Checkpoint(
             {},
             start.architecture,
-            classes,
-            preprocessing,
-            splits.record,
+            outputs,
+            shape,
+            splits.record(),
             asdict(chosen),
-            training={"run": run, "seed": seed},
+            training={"run": run},
         )
+        checkpoint = own_checkpoint(out, new)
         ranks.anyone(False)  # every rank has read the file before the first one writes it
         if "test" in checkpoint.training:
             log.info("%s is already finished. %s", out, summarize(checkpoint))
             return checkpoint
-        _announce(recipe_name, chosen, checkpoint, splits, where, out)
+        _announce(recipe_name, chosen, checkpoint, splits, where)
 
-        batches = Batches(
-            splits.train,
-            labels_for(splits.train, classes),
-            max(len(classes), 1),
-            preprocessing,
-            chosen,
-            seed,
-        )
-        pixels, on_gpu = preprocessing.size[0] * preprocessing.size[1], where.type == "cuda"
-        seen = (
-            chosen.steps * batches.size
-            if chosen.steps
-            else (chosen.epochs or 0) * len(splits.train)
-        )
-        if compile is None:
-            compile = on_gpu and seen * pixels >= LEAST_PIXELS_FOR_COMPILING
-        can_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        bf16 = precision == "bf16" or (precision == "auto" and can_bf16 and chosen.mixed_precision)
-        if workers is None:
-            cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            workers = min(max(cores - 1, 0), 16) if on_gpu and batches.cached is None else 0
-        # Co-teaching ranks the images of a micro-batch, so it keeps its batch whole.
-        fitting = (
-            batches.size if chosen.halves == 2 else max(MICRO_BATCH_PIXELS[where.type] // pixels, 1)
-        )
-        machine = Machine(micro_batch or min(fitting, 512), workers, progress, tensorboard)
+        batches = Batches(splits.train, outputs, shape, chosen, seed)
+        machine = tune(batches, where, precision, compile, micro_batch, workers)
         try:
-            learner = Learner(objective, ranks, batches.steps_per_epoch, seed, bf16, compile)
-            checkpoint = Loop(learner, batches, splits, checkpoint, out, machine).run()
+            learner = Learner(objective, ranks, batches, machine)
+            checkpoint = Loop(learner, splits, checkpoint, out).run(progress, tensorboard)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -152,69 +119,41 @@ def train(
     return checkpoint
 
 
-def fitting_recipe(source: Source, splits: TrainingData, shape: tuple[int, int, int]) -> str:
-    if isinstance(source.data, str | Path):
-        if source.data == "digits":
-            return "digits"
-        if layout := find_layout(Path(source.data)):
-            return layout[0]
-    if max(shape[1:]) <= LARGEST_SMALL_IMAGE:
-        return "small-images"
-    is_imagenet = splits.train.classes == imagenet_classes() and len(splits.train) > 1_000_000
-    return "imagenet-small" if is_imagenet else "finetune"
-
-
-def _earlier(out: Path, run: str) -> Checkpoint | None:
-    if not out.exists():
-        return None
-    try:
-        checkpoint = Checkpoint.parse(read_file(out), out)
-    except RobustvitError:
-        raise RobustvitError(f"{out} exists and is not this run's; choose another --out") from None
-    if checkpoint.training.get("run") != run:
-        raise RobustvitError(
-            f"{out} belongs to a run with other settings or data; choose another --out"
-        )
-    return checkpoint
-
-
 def _announce(
-    name: object,
-    recipe: Recipe,
-    checkpoint: Checkpoint,
-    splits: TrainingData,
-    device: torch.device,
-    out: Path,
+    name: object, recipe: Recipe, checkpoint: Checkpoint, splits: TrainingData, device: torch.device
 ) -> None:
     branch = f" with the jigsaw branch (η {recipe.eta:g}, γ {recipe.mask_ratio:g})"
     log.info(
-        "Recipe %s: %s%s, on %s. %s training, %s validation and %s test images.",
-        *(name, checkpoint.architecture.name, branch * recipe.has_branch, device),
-        *(f"{len(images):,}" for images in (splits.train, splits.validation, splits.test)),
+        "Recipe %s: %s%s, on %s.",
+        name,
+        checkpoint.architecture.name,
+        branch * recipe.has_branch,
+        device,
     )
+    log.info(
+        "%s training%s, %s validation and %s test images%s.",
+        f"{len(splits.train):,}",
+        " (each class cut to the smallest)" * recipe.balance_classes,
+        f"{len(splits.validation):,}",
+        f"{len(splits.test):,}",
+        f"; classes {some_of(checkpoint.classes)}" * bool(checkpoint.classes),
+    )
+    for note in dict.fromkeys(splits.train.notes + splits.test.notes):
+        log.info("%s", note)
     if step := checkpoint.training.get("step"):
-        log.info("Going on from step %d of %s.", step, out)
+        log.info("Going on from step %d.", step)
 
 
 def summarize(checkpoint: Checkpoint) -> str:
     test, step = checkpoint.training["test"], checkpoint.training["best"]["step"]
     if "top1" not in test:
         return f"Step {step} places {test['jigsaw_accuracy']:.1f}% of the test images' patches."
-    figure = accuracy_text(test["top1"], test["n"])
+    figures = accuracy_text(test["top1"], test["n"])
+    if "pgd_top1" in test:
+        figures += f", and {accuracy_text(test['pgd_top1'], test['n'])} under PGD-10"
     return (
-        f"Step {step} was best on validation. Test top-1 in percent: {figure}, n = {test['n']:,}."
+        f"Step {step} was best on validation. Test top-1 in percent: {figures}, n = {test['n']:,}."
     )
-
-
-@contextmanager
-def _sole_writer(out: Path) -> Iterator[None]:
-    out.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(out.with_name(f".{out.name}.lock")).acquire(timeout=0)
-    except Timeout as error:
-        raise RobustvitError(f"another run is writing {out}") from error
-    with lock:
-        yield
 
 
 @contextmanager

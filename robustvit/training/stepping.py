@@ -1,16 +1,18 @@
 """One optimiser step, over micro-batches and ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import nullcontext
-from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from timm.utils import ModelEmaV3
 from torch import nn
 
 from robustvit.attacks.randomness import key_of
-from robustvit.training.batches import Batch
+from robustvit.errors import RobustvitError
+from robustvit.training.batches import Batch, Batches
+from robustvit.training.machine import Machine
 from robustvit.training.objectives.base import Measures, Objective
 from robustvit.training.optimization import Schedule, make_optimizer
 from robustvit.training.ranks import Ranks
@@ -18,18 +20,24 @@ from robustvit.training.ranks import Ranks
 
 class Learner:
     def __init__(
-        self,
-        objective: Objective,
-        ranks: Ranks,
-        steps_per_epoch: int,
-        seed: int,
-        bf16: bool,
-        compiled: bool,
+        self, objective: Objective, ranks: Ranks, batches: Batches, machine: Machine
     ) -> None:
         self.objective = objective.to(ranks.device).train()
-        self.recipe, self.ranks, self.seed, self.bf16 = objective.recipe, ranks, seed, bf16
-        self.optimizer = make_optimizer(objective, self.recipe)
-        self.schedule = Schedule(self.optimizer, self.recipe, steps_per_epoch)
+        self.recipe, self.ranks, self.batches, self.machine = (
+            objective.recipe,
+            ranks,
+            batches,
+            machine,
+        )
+        self.optimizer = make_optimizer(objective, self.recipe, batches.size)
+        self.schedule = Schedule(
+            self.optimizer, self.recipe, batches.size, batches.steps, batches.steps_per_epoch
+        )
+        self.parts = batches.micro_batches(ranks.rank, ranks.world, machine.micro_batch)
+        if min(map(len, self.parts)) * self.recipe.batch_multiple < 2 and any(
+            isinstance(part, nn.BatchNorm2d) for part in objective.modules()
+        ):
+            raise RobustvitError("BatchNorm needs two or more images in every micro-batch")
         decay = self.recipe.ema_decay
         self.ema = ModelEmaV3(objective.model.network, decay) if decay else None
         self._shared: Any = objective
@@ -38,23 +46,56 @@ class Learner:
             self._shared = nn.parallel.DistributedDataParallel(
                 objective, gpus, gradient_as_bucket_view=True
             )
-        self._forward = torch.compile(self._shared) if compiled else self._shared
+        self._forward = torch.compile(self._shared) if machine.compiled else self._shared
 
-    def step(self, step: int, batches: Iterator[Batch], parts: int, whole: int) -> Measures:
-        """Learn from the next `parts` micro-batches: this rank's share of `whole` images."""
-        device = self.ranks.device
+    def stream(self, steps: range) -> Generator[Batch, None, None]:
+        whole = [np.arange(self.batches.units)]
+        parts = whole if self.objective.prepares_whole_batch else self.parts
+        return self.batches.stream(
+            steps, parts, self.machine.workers, self.ranks.device.type == "cuda"
+        )
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.ranks.device.type, torch.bfloat16, enabled=self.machine.bf16)
+
+    def _pieces(
+        self, step: int, stream: Iterator[Batch]
+    ) -> Iterator[tuple[tuple[Any, ...], float, bool]]:
+        """The objective's inputs, their share of the whole step, and whether they are the last."""
+
+        def prepared() -> tuple[Any, ...]:
+            batch, seed = next(stream), self.batches.seed
+            self._seed_dropout(int(batch.key[0]))
+            with self._autocast():
+                progress = (step + 1) / self.batches.steps
+                return self.objective.prepare(
+                    batch.to(self.ranks.device), key_of(seed, step), progress
+                )
+
+        if not self.objective.prepares_whole_batch:
+            for part in range(1, len(self.parts) + 1):
+                inputs = prepared()
+                yield inputs, len(inputs[0]) / self.batches.size, part == len(self.parts)
+            return
+        inputs = prepared()
+        count = len(inputs[0])
+        if count < self.ranks.world:
+            raise RobustvitError(
+                f"the {count} images that are kept cannot be shared among all ranks"
+            )
+        mine = torch.arange(count).tensor_split(self.ranks.world)[self.ranks.rank]
+        pieces = mine.tensor_split(min(len(self.parts), len(mine)))
+        for part, rows in enumerate(pieces, 1):
+            cut = tuple(value[rows] if isinstance(value, Batch) else value for value in inputs)
+            yield cut, len(rows) / count, part == len(pieces)
+
+    def step(self, step: int, stream: Iterator[Batch]) -> Measures:
+        """Learn from one batch. Summed over the ranks, the figures returned are its means."""
         self.schedule.set(step)
-        step_key, progress = key_of(self.seed, step), (step + 1) / self.schedule.steps
         sums: Measures = {}
-        for part, batch in enumerate(islice(batches, parts), 1):
-            self._seed_dropout(key_of(self.seed, step, int(batch.key[0])))
-            share = len(batch) / whole
-            quiet = self._shared.no_sync if self.ranks.world > 1 and part < parts else nullcontext
-            with quiet():
-                with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
-                    inputs = self.objective.prepare(batch.to(device), step_key, progress)
-                # A second autocast, because the first may have cached weights without gradients.
-                with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
+        for inputs, share, is_last in self._pieces(step, stream):
+            with nullcontext() if is_last or self.ranks.world == 1 else self._shared.no_sync():
+                with self._autocast():
                     measures = self._forward(*inputs)
                 (measures["loss"] * share * self.ranks.world).backward()  # DDP takes the mean
             for name, value in measures.items():

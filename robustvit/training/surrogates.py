@@ -22,7 +22,6 @@ from robustvit.training.splits import TrainingData, split_for_training
 from robustvit.training.start import train
 
 log = logging.getLogger(__name__)
-SMALL_SURROGATES = ("small-vit", "small-resnet")
 # Not the default seed, so that a surrogate never starts from its target's first weights.
 SEED = 1009
 FEWEST_STEPS, EPOCHS = 600, 5
@@ -43,7 +42,7 @@ def fit_surrogate(
     data = split_for_training(source)
     if backbone is None:
         recipe, settings = "small-images", _small_settings(name, target, data)
-        identity = digest(str(read_recipe(recipe, settings)), data.fingerprint())
+        identity = digest(str(read_recipe(recipe, settings)), data.fingerprint)
     else:
         images = data.train.sample(IMAGES_PER_CLASS_FOR_A_HEAD * len(data.train.classes), seed=0)
         recipe, settings = "finetune", {"arch": name}
@@ -52,7 +51,7 @@ def fit_surrogate(
 
     def untrained() -> Any:
         chosen = read_recipe(recipe, settings)
-        return starting_point(chosen, data.train.classes, data.typical_shape(), ())
+        return starting_point(chosen, data.train.classes, data.typical_shape)
 
     if dry_run and not path.exists():
         log.info("Surrogate %s will be fitted first; the estimate leaves that out.", name)
@@ -62,7 +61,7 @@ def fit_surrogate(
         if not path.exists():
             log.info("Fitting surrogate %s on the training split of %s, once.", name, source.data)
         if backbone is None:
-            if not path.exists() or "unfinished" in load(path).description:
+            if not path.exists() or load(path).unfinished:
                 train(
                     source.data,
                     labels=source.labels,
@@ -98,7 +97,9 @@ def _small_settings(name: str, target: Classifier, data: TrainingData) -> dict[s
     steps = max(FEWEST_STEPS, EPOCHS * len(data.train) // 128)
     settings = {"arch": name, "steps": steps, "validate_every": steps // 3}
     if max(target.preprocessing.size) <= 16:  # a pixel's shift or a mirror can change the class
-        settings |= {"augment": "none", "flip": False, "embed_dim": 32, "depth": 2, "num_heads": 2}
+        settings |= {"augment": "none", "flip": False}
+        if name == "small-vit":
+            settings |= {"embed_dim": 32, "depth": 2, "num_heads": 2, "learning_rate": 6e-3}
     return settings
 
 

@@ -23,6 +23,8 @@ class Objective(nn.Module, ABC):
     # The validation figure by which the checkpoint is chosen.
     chosen_by = "top1"
     validates_first = False
+    # `prepare` compares images, so every rank shows it the whole batch, and cuts it up afterwards.
+    prepares_whole_batch = False
 
     def __init__(self, start: Start, recipe: Recipe) -> None:
         super().__init__()

@@ -22,7 +22,7 @@ def kept_count_odds(width: int) -> Tensor:
 
 
 class CoTeaching(Objective):
-    validates_first = True
+    validates_first = prepares_whole_batch = True
 
     @property
     def _kept(self) -> Any:
