@@ -278,7 +278,7 @@ def test_swins_22k_head_gives_up_the_rows_of_imagenets_classes(monkeypatch):
 
     monkeypatch.setattr(timm, "create_model", numbered)
     rows = starting_point(
-        read_recipe("swin"), imagenet_classes(), (3, 224, 224), ()
+        read_recipe("swin", {"input_size": 96}), imagenet_classes(), (3, 224, 224), ()
     ).model.network.head.fc.bias
     assert rows[:5].tolist() == [359, 368, 460, 475, 486]  # how Swin's map22kto1k.txt begins
     assert (rows == 0).nonzero().tolist() == [[850]]  # teddy is not among the 22k

@@ -7,6 +7,7 @@ from typing import Any
 
 from timm.data import ImageNetInfo
 from timm.layers import resample_abs_pos_embed
+from timm.models.swin_transformer import SwinTransformer, checkpoint_filter_fn
 
 from robustvit.errors import RobustvitError
 from robustvit.models.architectures import Architecture
@@ -68,6 +69,8 @@ def inherit(network: Any, classes: tuple[str, ...], donor: Checkpoint) -> None:
             [side // step for side, step in zip(donor.preprocessing.size, patch, strict=True)],
             num_prefix_tokens=0 if network.no_embed_class else network.num_prefix_tokens,
         )
+    if isinstance(network, SwinTransformer):  # a small input shrinks its windows' bias tables
+        weights = checkpoint_filter_fn(weights, network)
     row_of = {name: row for row, name in enumerate(donor.classes)}
     known = [at for at, name in enumerate(classes) if name in row_of]
     for key, fresh in head.state_dict().items():
