@@ -369,3 +369,9 @@ def test_the_real_sets_open(shared_data):
     assert load_pixels(photographs, np.arange(40), Preprocessing()).shape == (40, 3, 224, 224)
     cifar = Source(shared_data / "cifar10").open()
     assert np.bincount(cifar.targets).tolist() == [1000] * 10 and cifar.classes[9] == "truck"
+
+
+def test_a_folder_comes_before_a_named_set_unless_a_checkpoint_meant_the_name(tmp_path):
+    record = Source("digits").record()
+    folders(tmp_path / "digits", "a", "b")
+    assert (len(Source("digits").open()), len(Source(**record).open())) == (2, 359)

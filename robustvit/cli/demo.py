@@ -14,7 +14,7 @@ def demo(out: Path) -> None:
 
     targets = [out / "deit.pt", out / "jigsaw.pt"]
     for path, jigsaw in zip(targets, (False, True), strict=True):
-        train("digits", jigsaw=jigsaw, out=path, progress=True)
+        train(jigsaw=jigsaw, out=path, progress=True)
     if summary := evaluate(targets, suite=PAPER_SUITES, limit=200, out=out, progress=True):
         print_summary(summary)
     click.echo("One seed on 8×8 digits shows the tool at work, not which model is more robust.")

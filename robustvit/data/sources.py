@@ -32,6 +32,8 @@ class Source:
     labels: str | Path | None = None
     label_column: str | None = None
     label_base: int | None = None
+    # `data` is a name, even if the working folder happens to hold something called that.
+    named: bool | None = None
 
     def splits(self) -> Splits:
         """Openers for train, val and test, or for `all` when the data is not divided."""
@@ -68,11 +70,13 @@ class Source:
             "labels": self.labels and str(Path(self.labels).resolve()),
             "label_column": self.label_column,
             "label_base": self.label_base,
+            "named": self.is_named,
         }
 
     @property
     def is_named(self) -> bool:
-        return isinstance(self.data, str) and self.data in NAMES
+        could_be = isinstance(self.data, str) and self.data in NAMES
+        return could_be and (bool(self.named) or not Path(self.data).exists())
 
     def _open(self, opener: Callable[[], ImageSet]) -> ImageSet:
         images = opener()

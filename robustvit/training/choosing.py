@@ -22,7 +22,7 @@ def fitting_recipe(
     if overrides.get("pretrained") or not all(Path(start).is_file() for start in init):
         return "finetune"  # named weights
     if isinstance(source.data, str | Path):
-        if source.data == "digits":
+        if source.is_named and source.data == "digits":
             return "digits"
         if name := layout_name(Path(source.data)):
             return name

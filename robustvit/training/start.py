@@ -63,7 +63,8 @@ def train(
         raise RobustvitError("--classes names the outputs of --init weights, and there are none")
     if data is None:
         log.info("No --data was given, so this trains on scikit-learn's 8×8 digits.")
-    source = Source("digits" if data is None else data, labels, label_column)
+        data = Source("digits", labels, label_column, named=True)
+    source = data if isinstance(data, Source) else Source(data, labels, label_column)
     objective_name = read_recipe(recipe).objective if recipe else None
     is_pretext = overrides.get("objective", objective_name) == "pretext"
     splits = split_for_training(source.labels_optional() if is_pretext else source)

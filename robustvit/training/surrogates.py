@@ -63,9 +63,7 @@ def fit_surrogate(
         if backbone is None:
             if not path.exists() or load(path).unfinished:
                 train(
-                    source.data,
-                    labels=source.labels,
-                    label_column=source.label_column,
+                    source,
                     recipe=recipe,
                     out=path,
                     seed=SEED,
