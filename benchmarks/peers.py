@@ -85,8 +85,5 @@ PEERS = {
     "whitebox": {"torchattacks": with_torchattacks, "foolbox": with_foolbox},
     "autoattack": {"pyautoattack": with_pyautoattack, "torchattacks": with_torchattacks},
     "blackbox-query": {"pyautoattack": with_pyautoattack, "torchattacks": with_torchattacks},
-    "blackbox-transfer": {
-        "torchattacks": with_torchattacks,
-        "torchattacks+pyautoattack": with_both,
-    },
+    "blackbox-transfer": {"torchattacks+pyautoattack": with_both},
 }

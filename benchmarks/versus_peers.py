@@ -38,7 +38,7 @@ from robustvit.results.summary import Summary
 
 SUITES = list(PEERS)
 # Photographs for each suite, chosen so that the whole benchmark stays short.
-PHOTOGRAPHS = {"cpu": (16, 8, 8, 4), "cuda": (128, 128, 128, 128)}
+PHOTOGRAPHS = {"cpu": (16, 6, 6, 4), "cuda": (128, 128, 128, 128)}
 # On a GPU we are timed on this many images, the same photographs over again: it takes a
 # stream to keep a batch full. Times are compared for one image.
 STREAM_LENGTHS = (8192, 8192, 2048, 1024)
@@ -163,13 +163,13 @@ def needed_passes(run: Run, summary: Summary) -> dict[str, tuple[int, int]]:
     for task in run.tasks:
         target, source = task.targets[0].model.name, counts[task.source.model.name]
         verdicts = max(
-            (summary.verdicts[target, c.id] for c in task.job.cells), key=lambda v: v.passes
+            (summary.verdicts[target, c.id] for c in task.job.cells), key=lambda v: v.passes.sum()
         )
-        source[0] += verdicts.passes
+        source[0] += verdicts.passes.sum()
         if task.job.attack.uses_gradient:
             is_transfer = task.job.surrogate is not None
             ends = summary.n if is_transfer else verdicts.clean_correct.sum()
-            source[1] += verdicts.passes - ends * (
+            source[1] += verdicts.passes.sum() - ends * (
                 not (is_transfer and task.job.attack.returns_last)
             )
             counts[target][0] += summary.n * is_transfer

@@ -1,9 +1,11 @@
 """The device that this process computes on, and its place among torchrun's ranks."""
 
 import os
+import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
+import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -42,14 +44,21 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 
 
 @contextmanager
-def private_randomness(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed torch's generators for a block, and give the caller's back afterwards."""
+def private_generators(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed Python's, numpy's and torch's generators for a block, and give the caller's back."""
     gpus = [device.index] if device is not None and device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
-        torch.default_generator.manual_seed(seed)
-        for index in gpus:
-            torch.cuda.default_generators[index].manual_seed(seed)
-        yield
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed)
+            for index in gpus:
+                torch.cuda.default_generators[index].manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 @contextmanager

@@ -22,12 +22,14 @@ from robustvit.attacks.autoattack import AutoAttack
 from robustvit.attacks.bim import BIM
 from robustvit.attacks.cw import CW
 from robustvit.attacks.fab import TargetedFAB
+from robustvit.attacks.fast import Fast
 from robustvit.attacks.fgsm import FGSM
 from robustvit.attacks.losses import log_odds
 from robustvit.attacks.mi import MI
 from robustvit.attacks.pgd import PGD
 from robustvit.attacks.randomness import uniform
 from robustvit.attacks.square import Square
+from robustvit.attacks.targeted import TargetedPGD
 
 EPS = 0.02
 
@@ -42,6 +44,8 @@ def bounded_attacks(eps):
         APGD(eps=eps, steps=8),
         TargetedAPGD(eps=eps, steps=5, rivals=2),
         TargetedFAB(eps=eps, steps=3, rivals=2),
+        TargetedPGD(eps=eps, steps=4, step_size=0.2),
+        Fast(eps=eps, steps=4, rivals=2),
         AutoAttack(eps=eps, steps=3, rivals=2, queries=5),
     ]
 

@@ -181,8 +181,7 @@ def test_a_model_that_hides_its_gradient_is_never_called_robust():
     summary = robustvit.evaluate(rounding, digit_dataset(), only="pgd7-4")
     assert summary.rows[1].correct == 0 and summary.rows[1].errors > 30
     detached = Then(hard_model(), before=torch.Tensor.detach)
-    with pytest.raises(RobustvitError, match="no gradient reaches"):
-        robustvit.evaluate(detached, digit_dataset())
+    assert robustvit.evaluate(detached, digit_dataset(), only="pgd7-4").rows == summary.rows
     assert robustvit.evaluate(
         detached, digit_dataset(), "blackbox-query", only="square-50"
     ).complete

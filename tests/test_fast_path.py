@@ -21,10 +21,14 @@ from robustvit.attacks.apgd import APGD
 from robustvit.attacks.apgd_targeted import TowardRival
 from robustvit.attacks.bim import BIM
 from robustvit.attacks.cw import CW
+from robustvit.attacks.diverse import BSR
 from robustvit.attacks.fgsm import FGSM
+from robustvit.attacks.l2 import APGDL2
 from robustvit.attacks.mi import MI
 from robustvit.attacks.pgd import PGD
+from robustvit.attacks.smallest import Smallest
 from robustvit.attacks.square import Square
+from robustvit.attacks.targeted import TargetedMI
 from robustvit.data.preprocessing import Preprocessing
 from robustvit.engine.precision import choose_precision, inflates
 from robustvit.engine.rows import clean_pass
@@ -36,6 +40,10 @@ STEPPERS = [
     *(kind(eps=0.1) for kind in (FGSM, BIM, PGD, MI, APGD, Square)),
     TowardRival(eps=0.1, rank=2),
     CW(),
+    APGDL2(eps=0.5),
+    Smallest(),
+    TargetedMI(eps=0.1),
+    BSR(eps=0.1),
 ]
 LONG_PGD = "cells: [{id: pgd, attack: pgd, eps: 0.15, step_size: 0.03}]"
 

@@ -70,7 +70,7 @@ def test_a_budget_past_the_suites_own_stretches_the_step():
         ("cells: [{attack: pgd, eps: 0.1, steps: 0}]", "steps must be 1 or more"),
         ("cells: [{attack: pgd, eps: .nan}]", "not a number"),
         ("cells: [{attack: pgd, eps: 0.1, eps: 0.2}]", "line 1: a key is repeated"),
-        ("cells: [{id: a, attack: fgsm, eps: 0.1}, {id: a, attack: cw}]", "already has the id a"),
+        ("cells: [{id: a, attack: fgsm, eps: 0.1}, {id: a, attack: cw}]", "already called a"),
         ("cells: " + "[" * 5000, "nested deeper"),
         ("#" * 300_000, "limit of 256 KiB"),
         ("cells: !!python/object/apply:os.getcwd []", "constructor"),
@@ -115,7 +115,7 @@ def test_targets_stand_side_by_side_with_their_difference(command):
     summary = robustvit.evaluate(targets, digit_dataset(50), only="fgsm*", eps=0.1, out="run")
     first, second = (summary[name, "fgsm-0.1"].accuracy for name in ("Sequential", "Then"))
     assert first != second
-    assert f"| FGSM | difference | {second - first:+.1f} |" in command("report run")[1]
+    assert f"| FGSM | difference | {second - first:+.1f} (" in command("report run")[1]
     header = Path("run/results.csv").read_text().splitlines()[0]
     assert header.startswith(
         "target,cell,attack,surrogate,norm,eps,steps,n,correct,accuracy,ci_low,ci_high"

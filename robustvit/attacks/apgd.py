@@ -1,12 +1,12 @@
-"""L∞ Auto-PGD on cross-entropy (Croce and Hein, 2020)."""
+"""Auto-PGD on cross-entropy (Croce and Hein, 2020)."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from robustvit.attacks.base import State, Stepper, per_image, project
-from robustvit.attacks.randomness import noise_like
+from robustvit.attacks.base import State, Stepper
+from robustvit.attacks.geometry import ascent, per_image, project, random_direction
 from robustvit.settings import PixelDistance
 
 NEW_STEP_WEIGHT = 0.75
@@ -26,9 +26,7 @@ class APGD(Stepper):
 
     def init(self, state: State, clean_logits: Tensor) -> State:
         clean, age = state["clean"], state["age"]
-        noise = noise_like(clean, state["key"], age)
-        reach = noise.abs().amax((1, 2, 3), keepdim=True) + 1e-12
-        x = (clean + self.eps * noise / reach).clamp(0, 1)
+        x = (clean + self.eps * random_direction(clean, state["key"], age, self.norm)).clamp(0, 1)
         lowest = clean.new_full(age.shape, -torch.inf)
         first_window = torch.full_like(age, max(int(0.22 * self.steps), 1))
         return {
@@ -64,11 +62,16 @@ class APGD(Stepper):
         shrink, shortest = max(int(0.03 * self.steps), 1), max(int(0.06 * self.steps), 1)
         window = torch.where(due, (state["window"] - shrink).clamp(min=shortest), state["window"])
 
-        z = project(x + per_image(step_size) * gradient.sign(), state["clean"], self.eps)
+        z = project(
+            x + per_image(step_size) * ascent(gradient, self.norm),
+            state["clean"],
+            self.eps,
+            self.norm,
+        )
         weight = per_image(torch.where(state["age"] == 0, 1.0, NEW_STEP_WEIGHT))
         blend = x + weight * (z - x) + (1 - weight) * (x - state["previous"])
         return {
-            "x": project(blend, state["clean"], self.eps),
+            "x": project(blend, state["clean"], self.eps, self.norm),
             "previous": x,
             "best": best,
             "best_gradient": best_gradient,
@@ -81,6 +84,3 @@ class APGD(Stepper):
             "checkpoint": state["checkpoint"] + due * window,
             "halved": torch.where(due, halve, state["halved"]),
         }
-
-
-ATTACK = APGD

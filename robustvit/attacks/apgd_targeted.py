@@ -29,6 +29,7 @@ class TowardRival(APGD):
 @dataclass(frozen=True, kw_only=True)
 class TargetedAPGD(Attack):
     name, title = "apgd-t", "APGD-T"
+    one_rival = TowardRival
 
     eps: PixelDistance
     steps: int = 100
@@ -36,7 +37,7 @@ class TargetedAPGD(Attack):
 
     def stages(self, classes: int) -> list[Stage]:
         ranks = range(1, min(self.rivals, classes - 1) + 1)
-        return [TowardRival(eps=self.eps, steps=self.steps, rank=rank) for rank in ranks]
+        return [self.one_rival(eps=self.eps, steps=self.steps, rank=rank) for rank in ranks]
 
     def caveat(self, classes: int) -> str | None:
         changes = []
@@ -45,6 +46,3 @@ class TargetedAPGD(Attack):
         if classes < 4:
             changes.append("the logit margin replaces DLR, which needs four classes")
         return f"with {classes} classes, {' and '.join(changes)}" if changes else None
-
-
-ATTACK = TargetedAPGD

@@ -29,6 +29,3 @@ class AutoAttack(Attack):
 
     def caveat(self, classes: int) -> str | None:
         return TargetedAPGD(eps=self.eps, rivals=self.rivals).caveat(classes)
-
-
-ATTACK = AutoAttack

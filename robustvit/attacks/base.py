@@ -5,13 +5,13 @@ faulty attack cannot report one that did not happen.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
+from robustvit.attacks.geometry import is_within
 from robustvit.attacks.losses import log_odds
 
 # One row an image. The engine supplies `clean`, `label`, `key` (for randomness) and `age`
@@ -23,14 +23,17 @@ State = dict[str, Tensor]
 class Attack(ABC):
     name: ClassVar[str]
     title: ClassVar[str]
-    norm: ClassVar[str] = "linf"
-    uses_gradient: ClassVar[bool] = True
+    norm = "linf"
+    uses_gradient = True
     # The first point is the clean image and the loss is the default, so its gradient is shared.
     starts_clean: ClassVar[bool] = False
     # A run with fewer `steps` is the beginning of a run with more.
     nests: ClassVar[bool] = False
     # Hands back its last point. Otherwise: its last misclassified point, or the clean image.
     returns_last: ClassVar[bool] = False
+    # The model sees a transformed image, so only another model can judge the result.
+    only_transfers: ClassVar[bool] = False
+    finds_smallest: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -48,6 +51,15 @@ class Attack(ABC):
         """Steps or queries, as a table shows them."""
         return getattr(self, "steps", None)
 
+    def allows(self, x: Tensor, clean: Tensor) -> Tensor:
+        low, high = x.flatten(1).aminmax(dim=1)
+        in_range = (low >= 0) & (high <= 1)
+        return (
+            in_range
+            if self.bound is None
+            else in_range & is_within(x, clean, self.bound, self.norm)
+        )
+
     @abstractmethod
     def stages(self, classes: int) -> list["Stage"]:
         """What runs, in order, each stage on the images that the earlier ones left."""
@@ -63,6 +75,8 @@ class Stepper(Attack):
 
     # Even when it crafts for transfer, it ends at its first success.
     ends_at_success: ClassVar[bool] = False
+    # It wants more than a mistake, so it goes on until `is_satisfied`.
+    outlasts_success: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -80,6 +94,17 @@ class Stepper(Attack):
         """What each row tries to raise."""
         return log_odds(logits, state["label"])
 
+    def view(self, x: Tensor, state: State) -> Tensor:
+        """What the model is shown of `x`."""
+        return x
+
+    def is_satisfied(self, logits: Tensor, state: State) -> Tensor:
+        return torch.zeros_like(state["fooled"])
+
+    def improves(self, state: State) -> Tensor:
+        """Whether `x`, if it is misclassified, should replace the success in `kept`."""
+        return torch.ones_like(state["fooled"])
+
     def stages(self, classes: int) -> list["Stage"]:
         return [self]
 
@@ -89,25 +114,30 @@ class Stepper(Attack):
         return self.name
 
 
+class Subject(Protocol):
+    """The model as a whole-batch attack sees it: an nn.Module from [0,1] images to logits."""
+
+    classes: int
+
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+    def with_attention(self, x: Tensor, patch: tuple[int, int]) -> tuple[Tensor, list[Tensor]]:
+        """The logits and, for a ViT with such patches, each block's log attention to them."""
+
+
 @dataclass(frozen=True, kw_only=True)
-class Borrowed(Attack):
-    """Another library's attack, which takes a whole batch from start to end."""
+class WholeBatch(Attack):
+    """Takes a batch from start to end by itself, in fp32, as other libraries' attacks do."""
 
     @abstractmethod
-    def perturb(self, model: Callable[[Tensor], Tensor], x: Tensor, label: Tensor) -> Tensor: ...
+    def perturb(self, model: Subject, x: Tensor, label: Tensor, key: Tensor) -> Tensor: ...
 
     @property
     @abstractmethod
     def most_passes(self) -> int: ...
 
-
-Stage = Stepper | Borrowed
-
-
-def per_image(values: Tensor) -> Tensor:
-    return values[:, None, None, None]
+    def stages(self, classes: int) -> list["Stage"]:
+        return [self]
 
 
-def project(x: Tensor, clean: Tensor, eps: float) -> Tensor:
-    """The nearest point inside both the L∞ ball and the pixel range."""
-    return torch.clamp(x, clean - eps, clean + eps).clamp(0, 1)
+Stage = Stepper | WholeBatch

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from robustvit.attacks.base import State, Stepper, project
+from robustvit.attacks.base import State, Stepper
+from robustvit.attacks.geometry import ascent, project
 from robustvit.settings import PixelDistance
 
 USUAL_STEP = PixelDistance(2 / 255)
@@ -27,8 +28,5 @@ class BIM(Stepper):
         return {"x": state["clean"]}
 
     def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
-        moved = state["x"] + self.step_size * gradient.sign()
-        return {"x": project(moved, state["clean"], self.eps)}
-
-
-ATTACK = BIM
+        moved = state["x"] + self.step_size * ascent(gradient, self.norm)
+        return {"x": project(moved, state["clean"], self.eps, self.norm)}

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from robustvit.attacks.base import State, Stepper, per_image
+from robustvit.attacks.base import State, Stepper
+from robustvit.attacks.geometry import per_image
 from robustvit.attacks.losses import margin
 
 BETA1, BETA2, ADAM_EPS = 0.9, 0.999, 1e-8
@@ -46,6 +47,3 @@ class CW(Stepper):
         direction = mean / (1 - BETA1**t) / ((square / (1 - BETA2**t)).sqrt() + ADAM_EPS)
         w = state["w"] - self.learning_rate * direction
         return {"x": (w.tanh() + 1) / 2, "w": w, "mean": mean, "square": square}
-
-
-ATTACK = CW

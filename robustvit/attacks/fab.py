@@ -1,18 +1,16 @@
 """Targeted FAB (Croce and Hein, 2020), run by the authors' own code."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import torch
 from pyautoattack.fab_pt import FABAttack_PT
 from torch import Tensor
 
-from robustvit.attacks.base import Borrowed, Stage
+from robustvit.attacks.base import Stage, Subject, WholeBatch
 from robustvit.settings import PixelDistance
 
 
 @dataclass(frozen=True, kw_only=True)
-class TargetedFAB(Borrowed):
+class TargetedFAB(WholeBatch):
     name, title = "fab-t", "FAB-T"
 
     eps: PixelDistance
@@ -26,18 +24,14 @@ class TargetedFAB(Borrowed):
     def stages(self, classes: int) -> list[Stage]:
         return [replace(self, rivals=min(self.rivals, classes - 1))]
 
-    def perturb(self, model: Callable[[Tensor], Tensor], x: Tensor, label: Tensor) -> Tensor:
+    def perturb(self, model: Subject, x: Tensor, label: Tensor, key: Tensor) -> Tensor:
         fab = FABAttack_PT(
             model,
+            norm="Linf" if self.norm == "linf" else "L2",
             eps=self.eps,
             n_iter=self.steps,
             n_target_classes=self.rivals,
             targeted=True,
             device=x.device,
         )
-        # It reseeds every generator, although with one restart it draws nothing.
-        with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if x.is_cuda else []):
-            return fab.perturb(x.contiguous(), label)
-
-
-ATTACK = TargetedFAB
+        return fab.perturb(x.contiguous(), label)

@@ -28,6 +28,3 @@ class FGSM(Stepper):
 
     def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
         return {"x": (state["clean"] + self.eps * gradient.sign()).clamp(0, 1)}
-
-
-ATTACK = FGSM

@@ -22,6 +22,3 @@ class MI(BIM):
         size = gradient.abs().mean((1, 2, 3), keepdim=True)
         velocity = self.momentum * state["velocity"] + gradient / torch.where(size > 0, size, 1)
         return BIM.step(self, state, loss, velocity) | {"velocity": velocity}
-
-
-ATTACK = MI

@@ -17,6 +17,3 @@ class PGD(BIM):
     def init(self, state: State, clean_logits: Tensor) -> State:
         noise = noise_like(state["clean"], state["key"], state["age"])
         return {"x": (state["clean"] + self.eps * noise).clamp(0, 1)}
-
-
-ATTACK = PGD

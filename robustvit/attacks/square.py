@@ -6,7 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from robustvit.attacks.base import State, Stepper, per_image
+from robustvit.attacks.base import State, Stepper
+from robustvit.attacks.geometry import per_image
 from robustvit.attacks.losses import log_odds, margin
 from robustvit.attacks.randomness import uniform
 from robustvit.settings import PixelDistance
@@ -84,6 +85,3 @@ class Square(Stepper):
         bits = (pattern[:, None] >> torch.arange(clean.shape[1], device=clean.device)) & 1
         shift = (self.eps * (2 * bits - 1))[:, :, None, None]
         return torch.where(window, (clean + shift).clamp(0, 1), best)
-
-
-ATTACK = Square

@@ -32,11 +32,12 @@ from robustvit.cli import options
     help="Of the search. Verdicts are always fp32.",
 )
 @options.compile_option
+@options.verdict_options
 @click.option("--out", metavar="DIR", help="The run folder.  [default: under reports/]")
 @click.option("--save-adversarial", metavar="DIR", help="Save the crafted images as PNG.")
 @click.option("--allow-chance", is_flag=True, help="Go on although clean accuracy is at chance.")
 @click.option("--dry-run", is_flag=True, help="Print the plan and an estimate of the time.")
-def attack(**settings: Any) -> None:
+def attack(fail_under: float | None, **settings: Any) -> None:
     """Measure accuracy under a suite of attacks."""
     from robustvit.devices import rank_and_world
     from robustvit.evaluation.start import evaluate
@@ -46,3 +47,4 @@ def attack(**settings: Any) -> None:
     # Of several ranks, the last to finish has the whole table.
     if summary and (summary.complete or rank_and_world()[1] == 1):
         print_summary(summary)
+        options.apply_gate(summary, fail_under)

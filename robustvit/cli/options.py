@@ -53,3 +53,25 @@ device_option = click.option("--device", metavar="cpu|cuda[:N]", help="[default:
 compile_option = click.option(
     "--compile/--no-compile", default=None, help="[default: for long runs on CUDA]"
 )
+verdict_options = together(
+    click.option(
+        "--group", "groups", multiple=True, metavar="NAME=GLOB,...", help="Seeds of one model."
+    ),
+    click.option(
+        "--fail-under",
+        type=click.FloatRange(0, 100),
+        metavar="PERCENT",
+        help="Exit with 3 if an accuracy is lower, or the audit doubts one.",
+    ),
+)
+
+
+class GateFailed(click.ClickException):
+    exit_code = 3
+
+
+def apply_gate(summary: Any, least: float | None) -> None:
+    from robustvit.report.content import Content
+
+    if least is not None and (reason := Content(summary).gate_failure(least)):
+        raise GateFailed(f"--fail-under: {reason}")

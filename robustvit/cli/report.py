@@ -2,13 +2,24 @@ from pathlib import Path
 
 import click
 
+from robustvit.cli import options
+
 
 @click.command()
 @click.argument("folders", nargs=-1, required=True, type=Path, metavar="DIR...")
 @click.option("--format", "kind", type=click.Choice(["md", "csv", "latex", "html"]), default="md")
-def report(folders: tuple[Path, ...], kind: str) -> None:
+@options.verdict_options
+def report(
+    folders: tuple[Path, ...], kind: str, groups: tuple[str, ...], fail_under: float | None
+) -> None:
     """Print the report of one or more run folders."""
+    from robustvit.report.content import Content
     from robustvit.report.formats import FORMATS
+    from robustvit.results.comparison import parse_groups
     from robustvit.results.summary import Summary
 
-    click.echo(FORMATS[kind](Summary(folders)), nl=False)
+    summary = Summary(folders)
+    if groups:
+        summary.manifest["groups"] = parse_groups(list(groups), list(summary.manifest["asked"]))
+    click.echo(FORMATS[kind](Content(summary)), nl=False)
+    options.apply_gate(summary, fail_under)

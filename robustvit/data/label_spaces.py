@@ -125,7 +125,7 @@ def _by_number(images: ImageSet, present: list[str], count: int, model: str) -> 
 @cache
 def _spellings(classes: tuple[str, ...]) -> dict[str, set[int]]:
     """Each class under its own name and, for a synset, under its English ones."""
-    english = ImageNetInfo().label_descriptions(as_dict=True)
+    english = _english_names()
     spellings = defaultdict(set)
     for index, name in enumerate(classes):
         words = english.get(name, name)
@@ -136,3 +136,12 @@ def _spellings(classes: tuple[str, ...]) -> dict[str, set[int]]:
 
 def _plain(name: str) -> str:
     return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+
+
+@cache
+def _english_names() -> dict[str, str]:
+    return ImageNetInfo().label_descriptions(as_dict=True)
+
+
+def readable_name(name: str) -> str:
+    return _english_names()[name].split(",")[0] if name in _english_names() else name

@@ -49,7 +49,7 @@ def describe_plan(run: Run) -> list[str]:
         )
     for task in run.tasks:
         count, source = run.pending(task).sum(), task.source
-        precision = "fp32" if task.job.is_one_step else run.guard.precision
+        precision = "fp32" if task.job.is_always_fp32 else run.guard.precision
         # Transfer is scored, and a reduced search verified, by one more fp32 pass.
         is_checked = task.job.surrogate is not None or precision != "fp32"
         checking = is_checked * sum(cost(target, "fp32", False) for target in task.targets)

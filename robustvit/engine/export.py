@@ -10,6 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from robustvit.attacks.base import Attack
+from robustvit.attacks.geometry import length, per_image
 from robustvit.data.image_set import ImageSet
 from robustvit.data.label_spaces import is_placeholder, model_labels
 from robustvit.data.sources import EXPORT_INDEX, Source
@@ -21,20 +23,28 @@ from robustvit.errors import RobustvitError
 from robustvit.files import as_spreadsheet_text, replacing, write_table, write_text
 
 
-def to_bytes(image: Tensor, clean: Tensor, bound: float | None, outward: bool = False) -> Tensor:
-    """Whole pixel values, rounded to the nearest or away from the clean image, within `bound`."""
+def to_bytes(image: Tensor, clean: Tensor, attack: Attack, outward: bool = False) -> Tensor:
+    """Whole pixel values, rounded to the nearest or away from the clean image, within the bound."""
     scaled, origin = image * 255, clean * 255
-    whole = scaled.round()
+    whole, is_whole = scaled.round(), (scaled - scaled.round()).abs() <= 1e-3
+    away, back = (
+        torch.where(side, scaled.ceil(), scaled.floor())
+        for side in (scaled > origin, scaled <= origin)
+    )
     if outward:
-        away = torch.where(scaled > origin, scaled.ceil(), scaled.floor())
-        whole = torch.where((scaled - whole).abs() > 1e-3, away, whole)
-    if bound is not None:
-        reach = bound * 255 + 1e-4
-        low, high = (origin - reach).ceil(), (origin + reach).floor()
-        if (low > high).any():
-            raise RobustvitError("no 8-bit image lies within so small a budget of these pixels")
-        whole = whole.clamp(low, high)
-    return whole.clamp(0, 255)
+        whole = torch.where(is_whole, whole, away)
+    if attack.bound is not None and attack.norm == "linf":
+        reach = attack.bound * 255 + 1e-4
+        whole = whole.clamp((origin - reach).ceil(), (origin + reach).floor())
+    whole = whole.clamp(0, 255)
+    outside = ~attack.allows(whole / 255, clean)  # an L2 ball is kept by rounding toward its centre
+    whole = torch.where(per_image(outside) & ~is_whole, back, whole)
+    if (
+        attack.bound is not None
+        and (length(whole / 255 - clean, attack.norm) > attack.bound + 1e-5).any()
+    ):
+        raise RobustvitError("no 8-bit image lies within so small a budget of these pixels")
+    return whole
 
 
 class Export:
@@ -67,9 +77,9 @@ class Export:
         return np.array([self.file_name(i) not in present for i in range(len(self.images))])
 
     def save(self, names: Sequence[str], work: Work, found: Found) -> None:
-        rows, bound = work.source.rows, work.job.attack.bound
+        rows, attack = work.source.rows, work.job.attack
         clean, label = rows.clean[found.row], rows.label[found.row]
-        whole = to_bytes(found.image, clean, bound)
+        whole = to_bytes(found.image, clean, attack)
         # A success just across the boundary, as CW's are, is often rounded back.
         doubtful = found.fooled & (whole - found.image * 255).abs().flatten(1).amax(1).gt(1e-3)
         if work.job.surrogate is None and doubtful.any():
@@ -77,7 +87,7 @@ class Export:
             lost[doubtful] = is_correct(
                 work.source.runner.verdicts(whole[doubtful] / 255), label[doubtful]
             )
-            whole[lost] = to_bytes(found.image[lost], clean[lost], bound, outward=True)
+            whole[lost] = to_bytes(found.image[lost], clean[lost], attack, outward=True)
         pictures = whole.byte().permute(0, 2, 3, 1).squeeze(3).cpu().numpy()
         for index, pixels in zip(work.source.index[found.row.cpu().numpy()], pictures, strict=True):
             for name in names:

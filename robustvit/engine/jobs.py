@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robustvit.attacks.geometry import length
+from robustvit.attacks.targeted import TowardGoal
 from robustvit.engine.plan import Job, last_age
 from robustvit.engine.rows import BAD_OUTPUT, FAULTS, Found, Rows, is_correct, is_usable, regrouped
 from robustvit.engine.runner import Runner
@@ -62,8 +64,18 @@ class Work:
             yield found, outcomes
 
     def _distance(self, found: Found) -> Tensor:
-        change = (found.image - self.source.rows.clean[found.row]).flatten(1)
-        return change.norm(2 if self.job.attack.norm == "l2" else torch.inf, dim=1)
+        return length(found.image - self.source.rows.clean[found.row], self.job.attack.norm)
+
+    def _hit(self, found: Found, judge: Runner, logits: Tensor | None = None) -> dict[str, Tensor]:
+        """For a targeted attack, whether `judge` gives each image the class that was aimed at."""
+        if not isinstance(self.job.attack, TowardGoal):
+            return {}
+        rows, classes = self.source.rows, self.source.runner.classes
+        goal = self.job.attack.goal(rows.label[found.row], rows.key[found.row], len(classes))
+        position = {name: at for at, name in enumerate(judge.classes)}
+        theirs = goal.new_tensor([position.get(name, at) for at, name in enumerate(classes)])
+        logits = judge.verdicts(found.image) if logits is None else logits
+        return {"hit": logits.argmax(1) == theirs[goal]}
 
     def _direct(self, found: Found) -> Iterator[Outcomes]:
         distance = self._distance(found)
@@ -77,6 +89,7 @@ class Work:
                 found.fault,
                 distance=torch.where(fooled, distance, torch.nan),
                 passes=found.passes - unused_passes,
+                **self._hit(found, self.source.runner),
             )
 
     def _transferred(self, found: Found) -> Iterator[Outcomes]:
@@ -94,4 +107,5 @@ class Work:
                     top1=top1,
                     distance=distance,
                     passes=found.passes,
+                    **self._hit(found, target.runner, logits),
                 )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from robustvit.attacks.base import Attack, Borrowed, Stage, Stepper
+from robustvit.attacks.base import Attack, Stage, Stepper, WholeBatch
 from robustvit.engine.suite import Cell
 
 # On an undefended model, how many gradient steps an image lasts, and what share of its queries.
@@ -28,9 +28,10 @@ class Job:
         return self.attack.starts_clean and self.attack.bound != 0
 
     @property
-    def is_one_step(self) -> bool:
-        """The shared clean gradient is all that it needs, so there is no search to speed up."""
-        return self.starts_clean and self.attack.effort == 1
+    def is_always_fp32(self) -> bool:
+        """One step needs only the shared gradient, and a smallest perturbation is a near tie."""
+        is_one_step = self.starts_clean and self.attack.effort == 1
+        return is_one_step or self.attack.finds_smallest or isinstance(self.attack, WholeBatch)
 
     def passes(self, classes: int, typical: bool) -> tuple[float, float]:
         """Forward and gradient passes for one image: if never fooled, or typically."""
@@ -39,12 +40,13 @@ class Job:
         return sum(count[0] for count in counts), sum(count[1] for count in counts)
 
     def _passes(self, stage: Stage, typical: bool) -> tuple[float, float]:
-        if isinstance(stage, Borrowed):
+        if isinstance(stage, WholeBatch):
             return stage.most_passes, stage.most_passes
         if not stage.uses_gradient:
             return (stage.last_age + 1) * (TYPICAL_SHARE_OF_QUERIES if typical else 1), 0
         steps = stage.last_age - stage.starts_clean
-        return 1, min(steps, TYPICAL_STEPS) if typical and self.surrogate is None else steps
+        stops_early = self.surrogate is None and not stage.outlasts_success
+        return 1, min(steps, TYPICAL_STEPS) if typical and stops_early else steps
 
 
 def plan(cells: Sequence[Cell], nest: bool = True) -> list[Job]:

@@ -49,7 +49,7 @@ class PrecisionGuard:
         key = (work.source.runner.model.name, work.job.attack)
         # A failed trial is kept in the run folder, so that it binds other ranks and a resume.
         failed = self.folder / "fp32-only" / digest(key[0], str(key[1]))[:16]
-        if self.precision == "fp32" or work.job.is_one_step or failed.exists():
+        if self.precision == "fp32" or work.job.is_always_fp32 or failed.exists():
             yield from work.run(chosen, "fp32")
             return
         tried, missed, extra = self._tallies.get(key, (0, 0, 0))

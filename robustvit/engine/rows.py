@@ -12,8 +12,6 @@ from robustvit.engine.runner import Runner
 # Why an image has no trustworthy verdict. Such an image never counts as robust.
 FAULTS = ("", "zero gradient", "gradient not finite", "output not finite", "point out of bounds")
 ZERO_GRADIENT, BAD_GRADIENT, BAD_OUTPUT, OUT_OF_BOUNDS = 1, 2, 3, 4
-# Rounding in `clean + eps` can pass the bound by half a unit of fp32's last place.
-BOUND_TOLERANCE = 2e-7
 
 
 @dataclass(frozen=True)
@@ -42,14 +40,6 @@ def is_correct(logits: Tensor, label: Tensor) -> Tensor:
 def is_usable(logits: Tensor) -> Tensor:
     # A logit of -inf is how a model rules a class out.
     return logits.amax(1).isfinite()
-
-
-def is_allowed(x: Tensor, clean: Tensor, bound: float | None) -> Tensor:
-    low, high = x.flatten(1).aminmax(dim=1)
-    in_range = (low >= 0) & (high <= 1)
-    if bound is None:
-        return in_range
-    return in_range & ((x - clean).abs().flatten(1).amax(1) <= bound + BOUND_TOLERANCE)
 
 
 def clean_pass(runner: Runner, clean: Tensor, label: Tensor, key: Tensor, gradient: bool) -> Rows:

@@ -15,6 +15,7 @@ from robustvit.data.image_set import ImageSet
 from robustvit.data.label_spaces import model_labels
 from robustvit.data.stream import chunks
 from robustvit.devices import is_out_of_memory, rank_and_world
+from robustvit.engine.examples import ExamplePicker
 from robustvit.engine.export import Export
 from robustvit.engine.jobs import Seen, Work
 from robustvit.engine.plan import Job
@@ -93,6 +94,7 @@ class Run:
         self.runners = [*targets, *surrogates.values()]
         self.labels = {r: model_labels(images, r.classes, r.model.name) for r in self.runners}
         rank, world = rank_and_world()
+        self.leads, self.examples = rank == 0, ExamplePicker(ledger.folder, images.names)
         self.mine = np.arange(len(images)) % world == rank
         self.guard = PrecisionGuard(precision, int(self.mine.sum()), ledger.folder)
         self.unsaved = {name: export.missing(name) for name in self.saved_sets} if export else {}
@@ -205,6 +207,8 @@ class Run:
                     self.export.save(self._set_names(task), work, found)
                     for name in self._set_names(task):
                         self.unsaved[name][index[found.row.cpu().numpy()]] = False
+                if self.leads:
+                    self.examples.offer(work, found, outcomes)
                 for batch in outcomes:
                     self.ledger.record(batch)
                 advance(task.weight * len(found), task.job.title)

@@ -6,14 +6,13 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustvit.data.label_spaces import classes_for
 from robustvit.devices import is_out_of_memory
 from robustvit.engine.row_by_row import MOST_THREADS, RowByRow
 from robustvit.errors import RobustvitError, first_line
-from robustvit.models.classifier import Classifier, device_of
+from robustvit.models.classifier import Classifier, device_of, resized
 from robustvit.models.shortcuts import body_and_head
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -23,6 +22,7 @@ ACTIVATION_BYTES_A_CORE = 256 << 20
 # Below this, one image is too little work for a core of its own.
 LEAST_ACTIVATION_BYTES_APART = 16 << 20
 LARGEST_BATCH = 512
+LOOKS_FOR_RANDOMNESS, DRAWS_OF_A_RANDOM_MODEL = 6, 20
 
 
 class ModelFailed(RobustvitError):
@@ -65,11 +65,29 @@ class Runner:
             raise RobustvitError(f"{model.name} has {counts}")
         self.ending = self._ending(probe, output)
         self._is_heavy = activation_bytes >= LEAST_ACTIVATION_BYTES_APART
-        self.batch_size = batch_size or self._fitting_batch(activation_bytes)
-        self._parts = body_and_head(model.network)
-        with torch.no_grad():  # a patched or subclassed part would make the shortcut wrong
+        self.logit_range = (
+            float(output.max() - output[output.isfinite()].amin())
+            if output.isfinite().any()
+            else 0.0
+        )
+        self._parts, self.draws = body_and_head(model.network), 1
+        with torch.no_grad():
+            # A patched or subclassed part would make the shortcut wrong.
             if self._parts and not self.logits(probe).allclose(output, rtol=1e-3, atol=1e-3):
                 self._parts = None
+            again = (
+                model(probe).float() for _ in range(0 if self._parts else LOOKS_FOR_RANDOMNESS)
+            )
+            if not all(
+                each.allclose(output, rtol=1e-4, atol=1e-5, equal_nan=True) for each in again
+            ):
+                self.draws = DRAWS_OF_A_RANDOM_MODEL
+        self.batch_size = batch_size or self._fitting_batch(activation_bytes * self.draws)
+
+    @property
+    def is_known(self) -> bool:
+        """An unaltered network of a kind whose insides we may reach into."""
+        return self._parts is not None
 
     def _probe(self, probe: Tensor) -> tuple[Tensor, int]:
         sizes = [8 * probe.nbytes]  # what an attack itself keeps for a row
@@ -134,9 +152,17 @@ class Runner:
 
     def logits(self, x: Tensor, precision: str = "fp32") -> Tensor:
         """The pure function that gets compiled."""
-        size = self.model.preprocessing.size
-        if x.shape[2:] != size:  # a surrogate sees the target's pixels
-            x = F.interpolate(x, size, mode="bilinear", antialias=True)
+        x = resized(x, self.model.preprocessing.size)
+        first = self._one_draw(x, precision)
+        if self.draws == 1 or not first.requires_grad:
+            return first
+        # Expectation over transformation: one draw's verdict, with the gradient of many.
+        mean = torch.stack(
+            [first, *(self._one_draw(x, precision) for _ in range(self.draws - 1))]
+        ).mean(0)
+        return first.detach() + (mean - mean.detach())
+
+    def _one_draw(self, x: Tensor, precision: str) -> Tensor:
         body, head = self._parts or (self.model.network, None)
         x = self.model.normalize(x)
         reduced = precision != "fp32"
@@ -163,7 +189,7 @@ class Runner:
         """Only networks that we know are safe to run from several threads."""
         is_plain_cpu = self.device.type == "cpu" and precision == "fp32" and not self.compiled
         fills_the_cores = torch.get_num_threads() <= min(self.batch_size, MOST_THREADS)
-        return is_plain_cpu and self._is_heavy and self._parts is not None and fills_the_cores
+        return is_plain_cpu and self._is_heavy and self.is_known and fills_the_cores
 
     def apart(self, x: Tensor) -> Tensor:
         """fp32 logits, for which `gradient` computes only the `wanted` rows."""
@@ -182,12 +208,8 @@ class Runner:
             with self._blamed(x):
                 scale = torch.full_like(loss, GRADIENT_SCALE) * (1 if wanted is None else wanted)
                 (gradient,) = torch.autograd.grad(loss, x, scale, allow_unused=True)
-        if gradient is None:
-            raise RobustvitError(
-                f"no gradient reaches the input of {self.model.name}; remove its detach or "
-                "no_grad, or use the black-box suites"
-            )
-        return gradient / GRADIENT_SCALE
+        # A model that cuts its gradient off is reported like one whose gradient is zero.
+        return torch.zeros_like(x) if gradient is None else gradient / GRADIENT_SCALE
 
     def padded_size(self, rows: int) -> int:
         """Compiled code has fixed shapes: the full batch, and two smaller ones for the tail."""

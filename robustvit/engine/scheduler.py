@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from robustvit.attacks.base import State, Stepper, per_image
+from robustvit.attacks.base import State, Stepper
+from robustvit.attacks.geometry import per_image
 from robustvit.attacks.losses import log_odds
 from robustvit.attacks.randomness import key_of
 from robustvit.engine.rows import (
@@ -15,7 +16,6 @@ from robustvit.engine.rows import (
     ZERO_GRADIENT,
     Found,
     Rows,
-    is_allowed,
     is_usable,
 )
 from robustvit.engine.runner import Runner
@@ -26,7 +26,8 @@ class Scheduler:
 
     def __init__(self, attack: Stepper, runner: Runner, precision: str, to_the_end: bool) -> None:
         self.attack, self.runner, self.precision = attack, runner, precision
-        self.stops_early = attack.ends_at_success or not to_the_end
+        self.to_the_end = to_the_end
+        self.stops_early = attack.ends_at_success or not (to_the_end or attack.outlasts_success)
         # Nobody asks what the surrogate makes of the final image.
         self.skips_last_point = to_the_end and attack.returns_last
 
@@ -61,7 +62,7 @@ class Scheduler:
             **dict.fromkeys(("fooled", "finished", "had_gradient"), zeros.bool()),
         }
         state |= self.attack.init(state, rows.logits[chosen])
-        if not self.stops_early and not self.attack.returns_last:
+        if not (self.stops_early or self.skips_last_point):
             state["kept"] = state["clean"]
         if self.attack.starts_clean and rows.gradient is not None:
             logits = rows.logits[chosen]
@@ -74,7 +75,8 @@ class Scheduler:
         apart = with_gradient and self.stops_early and self.runner.can_go_apart(self.precision)
         x = state["x"].detach().requires_grad_(with_gradient)
         with torch.set_grad_enabled(with_gradient):
-            logits = self.runner.apart(x) if apart else self.runner(x, self.precision)
+            shown = self.attack.view(x, state)
+            logits = self.runner.apart(shown) if apart else self.runner(shown, self.precision)
             loss = self.attack.loss(logits, state)
         judge, move = (
             self.runner.stepping(part, len(x), self.precision) for part in (self.judge, self.move)
@@ -88,16 +90,21 @@ class Scheduler:
         return move(state, loss.detach(), gradient)
 
     def judge(self, state: State, logits: Tensor) -> State:
-        allowed = is_allowed(state["x"], state["clean"], self.attack.bound)
+        allowed = self.attack.allows(state["x"], state["clean"])
         fault = torch.where(is_usable(logits), state["fault"], BAD_OUTPUT)
         fault = torch.where(allowed, fault, OUT_OF_BOUNDS)
         wrong = (logits.argmax(1) != state["label"]) & (fault == 0)
         fooled = state["fooled"] | wrong
         finished = (fault > 0) | (state["age"] >= self.attack.last_age)
-        state = state | {"fault": fault, "fooled": fooled}
+        if self.stops_early:
+            finished = finished | fooled
+        elif not self.to_the_end:
+            finished = finished | self.attack.is_satisfied(logits, state)
+        changes = {"fault": fault, "fooled": fooled, "finished": finished}
         if "kept" in state:
-            state["kept"] = torch.where(per_image(wrong), state["x"], state["kept"])
-        return state | {"finished": finished | fooled if self.stops_early else finished}
+            replaces = per_image(wrong & self.attack.improves(state))
+            changes["kept"] = torch.where(replaces, state["x"], state["kept"])
+        return state | changes
 
     def move(self, state: State, loss: Tensor, gradient: Tensor) -> State:
         """Step the unfinished rows. A finished row keeps its point and its age."""
@@ -121,7 +128,7 @@ class Scheduler:
         image = state.get("kept", state["x"])[leaving]
         if not self.attack.returns_last:
             image = torch.where(per_image(fooled), image, clean)
-        fault = torch.where(is_allowed(image, clean, self.attack.bound), fault, OUT_OF_BOUNDS)
+        fault = torch.where(self.attack.allows(image, clean), fault, OUT_OF_BOUNDS)
         if self.attack.uses_gradient:
             blind = ~had_gradient & ~fooled & (fault == 0) & (age > 0)
             fault = torch.where(blind, ZERO_GRADIENT, fault)

@@ -4,20 +4,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
-from robustvit.attacks.base import Attack, Borrowed, Stage, Stepper, per_image
+from robustvit.attacks.base import Attack, Stage, Stepper, WholeBatch
 from robustvit.engine.rows import (
     BAD_OUTPUT,
-    OUT_OF_BOUNDS,
     Found,
     Rows,
-    is_allowed,
     is_usable,
     regrouped,
 )
 from robustvit.engine.runner import Runner
 from robustvit.engine.scheduler import Scheduler
+from robustvit.engine.whole_batch import run_whole_batch
 
 
 def search(
@@ -53,9 +51,9 @@ def _run(
 ) -> Iterator[Found]:
     if not len(rows.chosen):
         return
-    if isinstance(stage, Borrowed):
+    if isinstance(stage, WholeBatch):
         for row in rows.chosen.split(runner.batch_size):
-            yield _borrow(stage, runner, rows.clean[row], rows.label[row], row)
+            yield run_whole_batch(stage, runner, rows.only(row), transfer)
     elif precision == "fp32":  # the pass that finds a success is then its verification
         yield from Scheduler(stage, runner, precision, transfer).run(rows)
     else:
@@ -78,21 +76,3 @@ def _verified(
         doubtful.append(found.row[doubt])
         yield found[~doubt]
     yield from Scheduler(stage, runner, "fp32", transfer).run(rows.only(torch.cat(doubtful)))
-
-
-def _borrow(stage: Borrowed, runner: Runner, clean: Tensor, label: Tensor, row: Tensor) -> Found:
-    before = runner.forward_passes
-
-    def model(x: Tensor) -> Tensor:
-        runner.backward_passes += len(x) * (x.requires_grad and torch.is_grad_enabled())
-        return runner(x, eager=True)
-
-    image = stage.perturb(model, clean, label).detach()
-    logits = runner.verdicts(image)
-    fault = ~is_usable(logits) * BAD_OUTPUT
-    fault = torch.where(is_allowed(image, clean, stage.bound), fault, OUT_OF_BOUNDS)
-    fooled = (logits.argmax(1) != label) & (fault == 0)
-    # It does not say which image took which pass, so each gets the batch's mean.
-    passes = torch.full_like(row, (runner.forward_passes - before) // len(row))
-    image = torch.where(per_image(fooled), image, clean)
-    return Found(row, image, fooled, torch.zeros_like(row), passes, fault)

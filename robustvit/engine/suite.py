@@ -7,11 +7,11 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
-from robustvit.attacks import attack_classes
 from robustvit.attacks.base import Attack
 from robustvit.attacks.bim import BIM
 from robustvit.data.preprocessing import Preprocessing
-from robustvit.errors import RobustvitError, some_of, suggestion
+from robustvit.engine.attack_names import attack_maker
+from robustvit.errors import RobustvitError, some_of
 from robustvit.results.budgets import budget_label
 from robustvit.settings import PixelDistance, build, convert, find_yaml, read_yaml
 
@@ -36,6 +36,7 @@ class SuiteFile:
     cells: tuple[dict, ...] = ()
     transfer: tuple[dict, ...] = ()
     surrogates: tuple[str, ...] = ()
+    ensemble: bool = False
     transfer_figure: Literal["robust", "top1"] = "robust"
     preprocessing: dict[str, Any] = field(default_factory=dict)
     surrogate_preprocessing: dict[str, Any] = field(default_factory=dict)
@@ -75,8 +76,6 @@ def read_suites(names: Sequence[str | Path], eps: Sequence[str | float] = ()) ->
     """`eps` replaces the budgets of every cell that has one."""
     if not names:
         raise RobustvitError("no suite was given")
-    for budget in eps:
-        convert(budget, PixelDistance, "--eps")
     paths = [find_yaml(name, "attacks", "suite") for name in dict.fromkeys(names)]
     files = [read_suite_file(path) for path in paths]
     for key in ("preprocessing", "surrogate_preprocessing", "transfer_figure"):
@@ -89,12 +88,17 @@ def read_suites(names: Sequence[str | Path], eps: Sequence[str | float] = ()) ->
                 place = f"{path}: {key}, entry {number}"
                 for cell in _expand(entry, list(eps), place):
                     if cell.id == CLEAN or cells.setdefault(cell.id, cell) != cell:
-                        raise RobustvitError(f"{place}: another cell already has the id {cell.id}")
+                        raise RobustvitError(
+                            f"{place}: another cell is already called {cell.id}; set id"
+                        )
+                    if cell.attack.only_transfers and key == "cells":
+                        raise RobustvitError(f"{place}: {cell.attack.name} belongs under transfer")
                     if len(cells) > MOST_CELLS:
                         raise RobustvitError(f"{place}: over the limit of {MOST_CELLS} cells")
     settings = replace(
         files[0],
         note=" ".join(file.note for file in files if file.note),
+        ensemble=any(file.ensemble for file in files),
         surrogates=tuple(dict.fromkeys(name for file in files for name in file.surrogates)),
     )
     direct, transfer = (tuple(cells.values()) for cells in groups.values())
@@ -105,15 +109,16 @@ def read_suites(names: Sequence[str | Path], eps: Sequence[str | float] = ()) ->
 
 def _expand(entry: dict[str, Any], eps: list[Any], place: str) -> Iterator[Cell]:
     """A list stands for one cell for each of its values."""
-    values, kinds = dict(entry), attack_classes()
+    values = dict(entry)
     if "attack" not in values:
         raise RobustvitError(f"{place}: the key attack is missing; it has {some_of(values, 8)}")
-    name = convert(values.pop("attack"), str, f"{place}: attack").lower()
-    if name not in kinds:
-        raise RobustvitError(f"{place}: unknown attack {name}; {suggestion(name, kinds)}")
-    template = convert(values.pop("id", name), str, f"{place}: id")
+    name = convert(values.pop("attack"), str, f"{place}: attack")
+    make = attack_maker(name, place)
+    template = convert(values.pop("id", name.rpartition(":")[2].lower()), str, f"{place}: id")
     named = set() if "id" in entry else {"eps"} & set(values)
-    if eps and "eps" in values:
+    # A cell without a bound, as the audit has, stays so.
+    if eps and "eps" in values and values["eps"] != "255/255":
+        place += ", with --eps"
         values["eps"] = eps
         named.add("eps")
     lists = {key: value if isinstance(value, list) else [value] for key, value in values.items()}
@@ -126,11 +131,16 @@ def _expand(entry: dict[str, Any], eps: list[Any], place: str) -> Iterator[Cell]
     for count, choice in enumerate(product(*lists.values()), 1):
         if count > MOST_CELLS:
             raise RobustvitError(f"{place}: over the limit of {MOST_CELLS} cells")
-        attack = build(kinds[name], dict(zip(lists, choice, strict=True)), place)
+        attack = make(dict(zip(lists, choice, strict=True)), place)
         attack = _stretched(attack, entry.get("eps", ()), place)
         cell_id = template
-        for key, value in vars(attack).items():
-            label = budget_label(value) if key in ("eps", "step_size") else _plain(value)
+        for key, value in (dict(zip(lists, choice, strict=True)) | vars(attack)).items():
+            is_distance = key in ("eps", "step_size") and isinstance(value, float)
+            label = (
+                budget_label(value, attack.norm)
+                if is_distance
+                else _plain(value).replace("/", "of")
+            )
             cell_id = cell_id.replace(f"{{{key}}}", label)
         if "{" in cell_id or "/" in cell_id:
             raise RobustvitError(f"{place}: id {cell_id} has a slash or an unknown {{parameter}}")
@@ -139,7 +149,7 @@ def _expand(entry: dict[str, Any], eps: list[Any], place: str) -> Iterator[Cell]
 
 def _stretched(attack: Attack, own_budget: Any, place: str) -> Attack:
     """Past the suite's own budgets its steps could not reach the bound, so they grow with it."""
-    own = max(convert(own_budget, tuple[PixelDistance, ...], f"{place}: eps"), default=0)
+    own = max(convert(own_budget, tuple[float, ...], f"{place}: eps"), default=0)
     if not isinstance(attack, BIM) or not 0 < own < attack.eps:
         return attack
     return replace(attack, step_size=PixelDistance(attack.step_size * attack.eps / own))

@@ -8,16 +8,20 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from robustvit import __version__
+from robustvit.attacks.patch_fool import PatchFool
+from robustvit.attacks.targeted import TowardGoal
 from robustvit.data.image_set import ImageSet
-from robustvit.data.label_spaces import is_placeholder, model_labels
+from robustvit.data.label_spaces import is_placeholder, model_labels, readable_name
 from robustvit.data.stream import fingerprint
 from robustvit.engine.runner import Runner
 from robustvit.engine.suite import CLEAN, Cell, Suite
 from robustvit.files import digest
+from robustvit.models.attention import attends_to
 from robustvit.results.manifest import CELL_IDENTITY, FORMAT_VERSION, MODEL_IDENTITY, Manifest
 
 
@@ -48,6 +52,7 @@ def describe_run(
         "surrogates": {runner.model.name: _describe_model(runner, images) for runner in surrogates},
         "cells": described,
         "asked": {runner.model.name: list(described) for runner in targets},
+        "groups": {},
         "notes": _notes(images, targets, surrogates, suite, cells),
         "versions": [
             {"robustvit": __version__, "python": platform.python_version(), **libraries}
@@ -59,18 +64,21 @@ def describe_run(
 
 _CLEAN_CELL: dict[str, Any] = {
     **{"attack": "none", "title": "Clean", "threat": "none", "figure": "robust", "parameters": {}},
+    "targeted": False,
     **dict.fromkeys(("surrogate", "norm", "eps", "steps")),
 }
 
 
 def _describe_cell(cell: Cell, suite: Suite) -> dict[str, Any]:
     attack = cell.attack
+    direct_figure = "distance" if attack.finds_smallest else "robust"
     threat = "white-box" if attack.uses_gradient else "query"
     return {
         "attack": attack.name,
         "title": attack.title,
         "threat": "transfer" if cell.surrogate else threat,
-        "figure": suite.settings.transfer_figure if cell.surrogate else "robust",
+        "figure": suite.settings.transfer_figure if cell.surrogate else direct_figure,
+        "targeted": isinstance(attack, TowardGoal),
         "parameters": asdict(attack),
         "surrogate": cell.surrogate,
         "norm": attack.norm,
@@ -81,14 +89,23 @@ def _describe_cell(cell: Cell, suite: Suite) -> dict[str, Any]:
 
 def _describe_model(runner: Runner, images: ImageSet) -> dict[str, Any]:
     model = runner.model
+    labels = model_labels(images, runner.classes, model.name)
     return {
         "description": model.description,
         "weights": model.weights_hash(),
-        "signature": runner.signature,
+        "signature": runner.signature if runner.draws == 1 else [0.0],
         "preprocessing": asdict(model.preprocessing),
         "input": str(model.preprocessing),
         "classes": len(runner.classes),
-        "labels": digest(model_labels(images, runner.classes, model.name).tolist()),
+        "labels": digest(labels.tolist()),
+        "class_names": {
+            at: readable_name(runner.classes[at]) for at in sorted(set(labels.tolist()))
+        },
+        "probe": {
+            "draws": runner.draws,
+            "ending": runner.ending,
+            "logit_range": runner.logit_range,
+        },
     }
 
 
@@ -103,8 +120,6 @@ def _notes(
     for runner in (*targets, *surrogates):
         name, model = runner.model.name, runner.model
         notes += model.notes
-        if runner.ending:
-            notes.append(f"{name} ends in a {runner.ending}, which the attacks undid.")
         by_name = not images.numbered and not all(map(str.isdecimal, images.classes))
         if is_placeholder(runner.classes) and by_name:
             notes.append(
@@ -112,6 +127,13 @@ def _notes(
             )
         if hasattr(model.network, "pretrained_cfg") and model.preprocessing.std == (1.0,):
             notes.append(f"{name} is a timm network that was given [0,1] pixels, not normalised.")
+    for attack, runner in product((cell.attack for cell in cells), targets):
+        if isinstance(attack, PatchFool):
+            patch = attack.patch_of(runner.model.preprocessing.size)
+            has_attention = runner.is_known and attends_to(runner.model.network, patch)
+            how = "by its attention" if has_attention else "by the gradient, for want of attention"
+            size = f"{patch[0]}×{patch[1]} pixels"
+            notes.append(f"Patch-Fool rewrote {size} for {runner.model.name}, chosen {how}.")
     for cell in cells:
         if caveat := cell.attack.caveat(len(targets[0].classes)):
             notes.append(f"{cell.attack.title}: {caveat}.")

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from robustvit.data.sources import Source
-from robustvit.devices import choose_device, measuring_on, private_randomness, rank_and_world
+from robustvit.devices import choose_device, measuring_on, private_generators, rank_and_world
 from robustvit.engine.chance import check_accuracy
 from robustvit.engine.estimate import describe_plan, repays_compiling
 from robustvit.engine.export import Export
@@ -28,6 +28,7 @@ from robustvit.evaluation.surrogates import SHARED_WITH_SURROGATES, choose_surro
 from robustvit.models.classifier import Classifier
 from robustvit.models.description import describe
 from robustvit.models.loading import Model, load_all
+from robustvit.results.comparison import parse_groups
 from robustvit.results.folder import checked_against, writing_to
 from robustvit.results.outcomes import Ledger
 from robustvit.results.summary import Summary
@@ -48,6 +49,7 @@ def evaluate(
     limit: int | None = None,
     only: str | Sequence[str] = (),
     eps: str | float | Sequence[str | float] = (),
+    groups: str | Sequence[str] = (),
     crop_pct: float | None = None,
     seed: int = 0,
     batch_size: int | None = None,
@@ -79,7 +81,7 @@ def evaluate(
         raise RobustvitError("ranks that share a module in memory need one run folder; give out=")
 
     with ExitStack() as stack:
-        stack.enter_context(private_randomness(seed, where))
+        stack.enter_context(private_generators(seed, where))
         stack.enter_context(measuring_on(where))
 
         def runner_for(found: Classifier) -> Runner:
@@ -114,6 +116,7 @@ def evaluate(
         manifest = describe_run(
             images, len(available), targets, list(crafters.values()), suites, cells, seed, precision
         )
+        manifest["groups"] = parse_groups(_several(groups), list(manifest["targets"]))
         folder = Path(out or default_folder(suites, manifest, reusable))
         if dry_run:
             checked_against(folder, manifest)

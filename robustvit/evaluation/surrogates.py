@@ -12,6 +12,7 @@ from robustvit.engine.suite import Cell, Suite
 from robustvit.errors import RobustvitError
 from robustvit.models.architectures import SMALL_NETWORKS
 from robustvit.models.classifier import Classifier
+from robustvit.models.ensemble import ENSEMBLE, ensemble_of
 from robustvit.models.loading import Model, load, load_all
 from robustvit.models.registry import named_models
 from robustvit.training.choosing import LARGEST_SMALL_IMAGE
@@ -55,8 +56,11 @@ def choose_surrogates(
     if any(isinstance(model, nn.Module) for model in own):
         shared = shape | shared
     by_name |= {m.name: m for m in (load_all(own, shared, optional=shared) if own else ())}
-    cells = suite.cells(list(by_name), only)
-    needed = list(dict.fromkeys(cell.surrogate for cell in cells if cell.surrogate))
+    has_ensemble = suite.settings.ensemble and len(by_name) > 1
+    cells = suite.cells([*by_name, *[ENSEMBLE] * has_ensemble], only)
+    used = list(dict.fromkeys(cell.surrogate for cell in cells if cell.surrogate))
+    needs_all = has_ensemble and ENSEMBLE in used
+    needed = list(by_name) if needs_all else used
     if needed and any(set(other.classes) != set(target.classes) for other in targets):
         raise RobustvitError(
             "targets with different classes cannot share surrogates; run them apart"
@@ -78,7 +82,8 @@ def choose_surrogates(
         if model.weights_hash() in (other.model.weights_hash() for other in targets):
             model.description += ", the same weights as a target, so not a black box for that one"
         surrogates.append(model)
-    return cells, surrogates
+    together = [ensemble_of(surrogates, target.model.preprocessing)] if needs_all else []
+    return cells, [model for model in surrogates if model.name in used] + together
 
 
 def _is_stock(model: Model) -> bool:

@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustvit.data.preprocessing import Preprocessing
@@ -86,3 +87,8 @@ def adjusted(preprocessing: Preprocessing, changes: dict[str, Any] | None) -> Pr
 def device_of(module: nn.Module) -> torch.device:
     first = next(chain(module.parameters(), module.buffers()), None)
     return torch.device("cpu") if first is None else first.device
+
+
+def resized(x: Tensor, size: tuple[int, ...]) -> Tensor:
+    """A surrogate sees the target's pixels, whatever its own input size."""
+    return x if x.shape[2:] == size else F.interpolate(x, size, mode="bilinear", antialias=True)

@@ -1,11 +1,7 @@
 """Turn what the user typed as a target or surrogate into a Classifier."""
 
-import hashlib
-import inspect
 import re
-import sys
 from collections.abc import Collection, Mapping, Sequence, Set
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +9,9 @@ from torch import nn
 
 from robustvit.data.label_spaces import classes_for
 from robustvit.data.preprocessing import Preprocessing
-from robustvit.devices import private_randomness
+from robustvit.devices import private_generators
 from robustvit.errors import RobustvitError, first_line, some_of, suggestion
+from robustvit.imports import code_hash, import_object
 from robustvit.models.architectures import Architecture, timm_head_names, timm_preprocessing
 from robustvit.models.checkpoint import Checkpoint
 from robustvit.models.classifier import Classifier, adjusted
@@ -56,7 +53,7 @@ def load_all(
             model, own = split_own_settings(model)
             if not Path(model).exists() and re.match(r"[^=/]+=.", model):
                 name, model = model.split("=", 1)
-        with private_randomness(0):  # building a network draws its first weights
+        with private_generators(0):  # building a network draws its first weights
             found, takes = _open(model, shared | own)
         refuse_unused(set(own) - takes, found.name)
         unused -= takes
@@ -176,12 +173,9 @@ def foreign_checkpoint(
 
 
 def _from_function(typed: str) -> tuple[Classifier, Set[str]]:
-    module_name, function_name = typed.split(":")
-    if "" not in sys.path:  # an installed command, unlike `python -m`, leaves this folder out
-        sys.path.append("")
+    function = import_object(typed)
     try:
-        module = import_module(module_name)
-        network = getattr(module, function_name)()
+        network = function()
     except Exception as error:  # the user's own code
         raise RobustvitError(
             f"{typed} raised {type(error).__name__}: {first_line(error)}"
@@ -189,17 +183,5 @@ def _from_function(typed: str) -> tuple[Classifier, Set[str]]:
     if not isinstance(network, nn.Module):
         raise RobustvitError(f"{typed} returned a {type(network).__name__}, not an nn.Module")
     found, takes = _from_module(network, typed, "a function")
-    code_hash = _code_hash([module, *(inspect.getmodule(type(m)) for m in network.modules())])
-    return found.variant(name=typed, code_hash=code_hash), takes
-
-
-def _code_hash(modules: list[Any]) -> str:
-    """The same weights under edited code are another model."""
-    libraries = ("torch", "torchvision", "timm", "robustvit")
-    files = {
-        module.__file__
-        for module in modules
-        if getattr(module, "__file__", None) and module.__name__.split(".")[0] not in libraries
-    }
-    hashes = sorted(hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files)
-    return "".join(hashes)
+    code = code_hash(typed, [function, *map(type, network.modules())])
+    return found.variant(name=typed, code_hash=code), takes

@@ -2,17 +2,24 @@
 
 import csv
 import re
-from collections.abc import Callable
+from base64 import b64encode
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from io import StringIO
 
 from jinja2 import Environment, PackageLoader
 
 from robustvit.files import as_spreadsheet_text, write_text
+from robustvit.report.content import Content
+from robustvit.report.details import detail_tables
 from robustvit.report.method import caption, cautions, method
+from robustvit.report.plots import plots
 from robustvit.report.tables import Table, paper_tables
+from robustvit.results.comparison import Comparison
+from robustvit.results.gallery import read_example
 from robustvit.results.summary import Result, Summary
 
+MOST_EXAMPLES = 12
 LATEX_SIGNS = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     **{sign: f"{{{sign}}}" for sign in "[]*"},  # after \\ these would be read as its options
@@ -40,62 +47,88 @@ def markdown_table(table: Table) -> list[str]:
     return [line(table.header), line(rule), *map(line, table.rows)]
 
 
-def as_markdown(summary: Summary) -> str:
-    lines = ["# Robustness report", "", markdown_text(caption(summary)), ""]
-    for caution in cautions(summary):
+def as_markdown(content: Content) -> str:
+    summary, lines = content.summary, ["# Robustness report", ""]
+    lines += ["**Verdict.** " + markdown_text(" ".join(content.verdict())), ""]
+    for caution in cautions(content):
         lines += [f"> Note: {markdown_text(caution)}", ""]
-    for table in paper_tables(summary):
-        lines += [f"## {table.title}", "", *markdown_table(table), ""]
+    lines += [markdown_text(caption(summary)), ""]
+    for table in (*paper_tables(content), *detail_tables(content)):
+        lines += [f"## {markdown_text(table.title)}", "", *markdown_table(table), ""]
     lines += ["## Method", "", *(f"- {markdown_text(line)}" for line in method(summary))]
     return "\n".join(lines) + "\n"
 
 
-def as_csv(summary: Summary) -> str:
+def _csv(columns: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
     def text(column: str, value: object) -> object:
         if isinstance(value, float) and column != "eps":
-            return round(value, 4)
+            return float(f"{value:.6g}")
         return as_spreadsheet_text(value) if isinstance(value, str) else value
 
     stream = StringIO()
     writer = csv.writer(stream, lineterminator="\n")
-    writer.writerow(field.name for field in fields(Result))
-    writer.writerows([text(*item) for item in vars(row).items()] for row in summary.rows)
+    writer.writerow(columns)
+    writer.writerows(map(text, columns, row) for row in rows)
     return stream.getvalue()
+
+
+def _records(kind: type, rows: Sequence[object]) -> str:
+    return _csv([field.name for field in fields(kind)], (vars(row).values() for row in rows))
+
+
+def as_csv(content: Content) -> str:
+    return _records(Result, content.summary.rows)
 
 
 def latex_text(text: str) -> str:
     return one_line(text).translate(str.maketrans(LATEX_SIGNS))
 
 
-def as_latex(summary: Summary) -> str:
+def as_latex(content: Content) -> str:
     def line(cells: list[str]) -> str:
         return " & ".join(map(latex_text, cells)) + r" \\"
 
-    lines = [r"% Needs \usepackage{booktabs}", *(f"% {one_line(c)}" for c in cautions(summary))]
-    for table in paper_tables(summary):
+    lines = [
+        r"% Needs \usepackage{booktabs,graphicx}",
+        *(f"% {one_line(c)}" for c in cautions(content)),
+    ]
+    for table in paper_tables(content):
         columns = ("l" * table.label_columns).ljust(len(table.header), "r")
         lines += [
             r"\begin{table}\centering\small",
-            rf"\caption{{{latex_text(f'{table.title}. {caption(summary)}')}}}",
+            rf"\caption{{{latex_text(f'{table.title}. {caption(content.summary)}')}}}",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{columns}}}",
             *(r"\toprule", line(table.header), r"\midrule", *map(line, table.rows), r"\bottomrule"),
-            r"\end{tabular}",
+            r"\end{tabular}}",
             r"\end{table}",
         ]
     return "\n".join(lines) + "\n"
 
 
-def as_html(summary: Summary) -> str:
+def as_html(content: Content) -> str:
+    summary = content.summary
     templates = Environment(loader=PackageLoader("robustvit.report", ""), autoescape=True)
+    templates.filters["base64"] = lambda data: b64encode(data).decode()
+    examples = (
+        next(filter(None, (read_example(folder, target, cell) for folder in summary.folders)), None)
+        for cell in summary.manifest["cells"]
+        for target in content.targets
+    )
+    shown = list(filter(None, examples))
     return templates.get_template("report.html").render(
+        verdict=content.verdict(),
         caption=caption(summary),
-        cautions=cautions(summary),
-        tables=paper_tables(summary),
+        cautions=cautions(content),
+        tables=paper_tables(content),
+        plots=list(plots(summary)),
+        gallery=shown[:: len(shown) // (MOST_EXAMPLES + 1) + 1],
+        details=detail_tables(content),
         method=method(summary),
     )
 
 
-FORMATS: dict[str, Callable[[Summary], str]] = {
+FORMATS: dict[str, Callable[[Content], str]] = {
     "md": as_markdown,
     "csv": as_csv,
     "latex": as_latex,
@@ -104,5 +137,14 @@ FORMATS: dict[str, Callable[[Summary], str]] = {
 
 
 def write_reports(summary: Summary) -> None:
-    write_text(summary.folder / "results.csv", as_csv(summary))
-    write_text(summary.folder / "report.md", as_markdown(summary))
+    content = Content(summary)
+    findings = ((*key, finding.status, finding.detail) for key, finding in content.findings.items())
+    for name, text in {
+        "results.csv": as_csv(content),
+        "worst_case.csv": _records(Result, summary.worst_cases),
+        "comparisons.csv": _records(Comparison, content.comparisons),
+        "audit.csv": _csv(("target", "check", "status", "detail"), findings),
+        "report.md": as_markdown(content),
+        "report.html": as_html(content),
+    }.items():
+        write_text(summary.folder / name, text)

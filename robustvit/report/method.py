@@ -1,47 +1,29 @@
 """The sentences around the tables: how to read them, what to beware of, and the method."""
 
-from collections.abc import Iterator
 from typing import Any
 
+from robustvit.report.content import Content
 from robustvit.results.budgets import budget_text
 from robustvit.results.summary import Summary
 
 
 def caption(summary: Summary) -> str:
-    first, *others = summary.manifest["asked"]
     text = f"Accuracy in percent on n = {summary.n} images, with its 95% Wilson interval."
-    return text + (f" Differences are in points, from {first}." if others else "")
+    if any(cell["figure"] == "distance" for cell in summary.cells.values()):
+        text += " Smallest perturbations are medians over the images that are right when clean."
+    if len(summary.manifest["asked"]) > 1:
+        over = "seeds" if summary.manifest["groups"] else "paired images"
+        text += f" A difference has its 95% interval over {over}; * marks a significant one."
+    return text
 
 
-def cautions(summary: Summary) -> list[str]:
+def cautions(content: Content) -> list[str]:
     lines = []
-    if not summary.complete:
+    if not content.summary.complete:
         lines.append("This run is unfinished. Run the same command again to continue it.")
-    for (target, cell), verdicts in summary.verdicts.items():
-        if verdicts.errors:
-            causes = ", ".join(f"{count} × {cause}" for cause, count in verdicts.errors.items())
-            lines.append(f"{target}, {cell}: {causes}. These images count as not robust.")
-    return lines + list(_weak_gradients(summary)) + summary.manifest["notes"]
-
-
-def _weak_gradients(summary: Summary) -> Iterator[str]:
-    """An attack without gradients should not beat the best one that has them."""
-    cells = summary.manifest["cells"]
-    finished = [row for row in summary.rows if row.complete and row.eps]
-    for row in finished:
-        white_box = [
-            other.correct or 0
-            for other in finished
-            if (other.target, other.eps) == (row.target, row.eps)
-            and cells[other.cell]["threat"] == "white-box"
-            and (other.steps or 0) > 1
-        ]
-        lead = min(white_box, default=0) - (row.correct or 0)
-        if cells[row.cell]["threat"] != "white-box" and lead > 2 + 0.02 * summary.n:
-            yield (
-                f"{row.target}: {row.cell} fools {lead} more images than any white-box attack of "
-                "its budget, so those figures are too high. Try --suite autoattack."
-            )
+    for (target, check), flag in content.flags.items():
+        lines.append(f"{target}, {check}: {flag.detail} Next: {flag.advice}.")
+    return lines + content.summary.manifest["notes"]
 
 
 def method(summary: Summary) -> list[str]:
@@ -57,8 +39,22 @@ def method(summary: Summary) -> list[str]:
     lines.append("An image that already has a model's input size is neither resized nor cropped.")
     if any(cell["figure"] == "top1" for cell in cells.values()):
         lines.append("Transfer cells show plain top-1 instead; results.csv has both figures.")
-    if any(cell["norm"] == "l2" for cell in cells.values()):
-        lines.append("L2 is the median distance of each image's first success, not its smallest.")
+    if groups := manifest["groups"]:
+        members = "; ".join(f"{name} is {', '.join(targets)}" for name, targets in groups.items())
+        lines.append(
+            f"Groups of seeds: {members}. Each checkpoint is one observation on these same images, "
+            "in Welch's test, with Holm's correction over all comparisons."
+        )
+    elif len(manifest["asked"]) > 1:
+        lines.append(
+            "Targets are compared image by image with an exact test, and Holm's correction "
+            "over all comparisons. The intervals are not corrected, and "
+            "say nothing about training luck."
+        )
+    if any(cell["attack"] == "cw" for cell in cells.values()):
+        lines.append(
+            "CW's L2 is the median distance of each image's first success, not its smallest."
+        )
     for role in ("targets", "surrogates"):
         for name, model in manifest[role].items():
             lines.append(
@@ -83,7 +79,8 @@ def _attack_lines(cells: dict[str, dict[str, Any]]) -> list[str]:
     for cell in cells.values():
         title = cell["title"] + (" for transfer" if cell["surrogate"] else "")
         for key, value in cell["parameters"].items():
-            text = budget_text(value) if key in ("eps", "step_size") else str(value)
+            is_distance = key in ("eps", "step_size") and value is not None
+            text = budget_text(value, cell["norm"]) if is_distance else str(value)
             values.setdefault(title, {}).setdefault(key.replace("_", " "), {})[text] = None
     return [
         f"{title}: "

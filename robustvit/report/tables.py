@@ -1,12 +1,13 @@
-"""What a report says, apart from any format: tables like the paper's Tables 4 and 5."""
+"""Tables of accuracies, laid out like the paper's Tables 4 and 5."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from robustvit.results.budgets import budget_text
-from robustvit.results.statistics import accuracy_text
-from robustvit.results.summary import Result, Summary
+from robustvit.report.content import Content
+from robustvit.results.budgets import budget_text, distance_text
+from robustvit.results.comparison import Comparison
+from robustvit.results.statistics import Estimate, accuracy_text, median
 
 Cell = dict[str, Any]
 
@@ -19,51 +20,67 @@ class Table:
     label_columns: int = 1
 
 
-def figure(result: Result, cell: Cell) -> float | None:
-    """The accuracy that this cell shows, once it is finished."""
-    return result.top1 if cell["figure"] == "top1" else result.accuracy
+def _estimate_text(estimate: Estimate, unit: str, sign: str = "") -> str:
+    if unit == "points":
+        return "{:+.1f} ({:+.1f} to {:+.1f})".format(*estimate)
+    low, high = (distance_text(end, unit, sign).removesuffix("/255") for end in estimate[1:])
+    return f"{distance_text(estimate[0], unit, sign)} ({low} to {high})"
 
 
-def entry(summary: Summary, target: str, cell_id: str | None) -> str:
+def comparison_text(row: Comparison) -> str:
+    return _estimate_text((row.difference, row.ci_low, row.ci_high), row.unit, "+")
+
+
+def entry(content: Content, target: str, cell_id: str | None) -> str:
+    summary = content.summary
     if cell_id is None or (target, cell_id) not in summary.verdicts:
         return "–"
-    result, cell = summary[target, cell_id], summary.manifest["cells"][cell_id]
-    shown = figure(result, cell)
-    if shown is None:
+    result, cell, shown = (
+        summary[target, cell_id],
+        summary.cells[cell_id],
+        summary.shown(target, cell_id),
+    )
+    if not result.complete:
         return f"unfinished ({result.n} of {summary.n})"
-    text = accuracy_text(shown, result.n)
-    if result.norm == "l2" and result.median_distance is not None:
-        text += f", L2 {result.median_distance:.2f}"
-    return text + (f" UNRELIABLE: {result.errors} errors" if result.errors else "")
+    if cell["figure"] == "distance":
+        attacked = shown[summary.verdicts[target, cell_id].clean_correct]
+        middle, low, high = median(attacked if len(attacked) else shown)
+        text = _estimate_text((middle, max(low, 0), high), cell["norm"])
+    else:
+        text = accuracy_text(100 * shown.mean(), result.n)
+        if result.norm == "l2" and result.eps is None and result.median_distance is not None:
+            text += f", L2 {result.median_distance:.2f}"
+    text += f" UNRELIABLE: {result.errors} errors." * bool(result.errors)
+    flags = content.flags_on(target, cell_id)
+    return text + "".join(f" FLAG {check}: {flag.advice}." for check, flag in flags.items())
 
 
-def difference(summary: Summary, target: str, baseline: str, cell_id: str | None) -> str:
-    if cell_id is None or any((t, cell_id) not in summary.verdicts for t in (target, baseline)):
-        return "–"
-    cell = summary.manifest["cells"][cell_id]
-    ours, theirs = (figure(summary[t, cell_id], cell) for t in (target, baseline))
-    return "–" if ours is None or theirs is None else f"{ours - theirs:+.1f}"
+def difference(content: Content, target: str, baseline: str, cell_id: str | None) -> str:
+    for row in content.comparisons:
+        if (row.target, row.baseline, row.cell) == (target, baseline, cell_id):
+            return comparison_text(row) + " *" * (row.verdict in ("better", "worse"))
+    return "–"
 
 
-def _by_target(summary: Summary, cell_ids: list[str | None]) -> Iterator[list[str]]:
+def _by_target(content: Content, cell_ids: list[str | None]) -> Iterator[list[str]]:
     """A label and its entries for each target, then for each difference from the first."""
-    first, *others = summary.manifest["asked"]
-    for target in (first, *others):
-        yield [target, *(entry(summary, target, cell_id) for cell_id in cell_ids)]
-    for target in others:
-        label = "difference" if len(others) == 1 else f"{target} − {first}"
-        yield [label, *(difference(summary, target, first, cell_id) for cell_id in cell_ids)]
+    for target in content.targets:
+        yield [target, *(entry(content, target, cell_id) for cell_id in cell_ids)]
+    first, *others = content.summary.manifest["groups"] or content.targets
+    for name in others:
+        label = "difference" if len(content.targets) == 2 else f"{name} − {first}"
+        yield [label, *(difference(content, name, first, cell_id) for cell_id in cell_ids)]
 
 
-def side_by_side(summary: Summary, title: str, cell_ids: list[str]) -> Table:
+def side_by_side(content: Content, title: str, cell_ids: list[str]) -> Table:
     """Cells down, targets across."""
-    columns = [["Cell", *cell_ids], *_by_target(summary, list(cell_ids))]
+    columns = [["Cell", *cell_ids], *_by_target(content, list(cell_ids))]
     header, *rows = (list(row) for row in zip(*columns, strict=True))
     return Table(title, header, rows)
 
 
 def _grid(
-    summary: Summary,
+    content: Content,
     title: str,
     corner: str,
     cells: dict[str, Cell],
@@ -71,41 +88,55 @@ def _grid(
 ) -> Table:
     at = {place(cell_id, cell): cell_id for cell_id, cell in cells.items()}
     if len(at) < len(cells):  # a user's suite varies something that the grid does not show
-        return side_by_side(summary, title, list(cells))
+        return side_by_side(content, title, list(cells))
     groups, columns = (list(dict.fromkeys(key[axis] for key in at)) for axis in (0, 1))
     rows = [
         [group, *row]
         for group in groups
-        for row in _by_target(summary, [at.get((group, column)) for column in columns])
+        for row in _by_target(content, [at.get((group, column)) for column in columns])
     ]
     return Table(title, [corner, "Target", *columns], rows, label_columns=2)
 
 
 def _by_budget(cell_id: str, cell: Cell) -> tuple[str, str]:
-    has_steps = cell["attack"] not in ("fgsm", "autoattack") and cell["steps"]
+    has_steps = cell["attack"] not in ("fgsm", "autoattack", "fast") and cell["steps"]
     steps = f", {cell['steps']} steps" if has_steps else ""
-    return cell["title"] + steps, f"ε = {budget_text(cell['eps'])}"
+    return cell["title"] + steps, f"ε = {budget_text(cell['eps'], cell['norm'])}"
 
 
 def _by_surrogate(cell_id: str, cell: Cell) -> tuple[str, str]:
     return cell["surrogate"], cell_id.removeprefix(f"{cell['surrogate']}/")
 
 
-def paper_tables(summary: Summary) -> list[Table]:
-    groups: dict[str, dict[str, Cell]] = {}
-    for cell_id, cell in summary.manifest["cells"].items():
-        unbounded = cell["threat"] == "white-box" and cell["eps"] is None
-        kind = "unbounded" if unbounded else cell["threat"]
-        groups.setdefault(kind, {})[cell_id] = cell
-    tables = [side_by_side(summary, "Clean accuracy", list(groups["none"]))]
-    if cells := groups.get("transfer"):
-        plain = any(cell["figure"] == "top1" for cell in cells.values())
-        title = "Transfer attacks" + (" (plain top-1)" if plain else "")
-        tables.append(_grid(summary, title, "Surrogate", cells, _by_surrogate))
-    if cells := groups.get("query"):
-        tables.append(side_by_side(summary, "Query attacks", list(cells)))
-    if cells := groups.get("white-box"):
-        tables.append(_grid(summary, "White-box attacks, L∞", "Attack", cells, _by_budget))
-    if cells := groups.get("unbounded"):
-        tables.append(side_by_side(summary, "White-box attacks, L2", list(cells)))
-    return tables
+def _kind(cell: Cell) -> str:
+    if "members" in cell or cell["figure"] == "distance":
+        return "worst" if "members" in cell else "distance"
+    if cell["threat"] != "white-box":
+        return cell["threat"]
+    return "ball" if cell["eps"] is not None and cell["norm"] == "linf" else cell["norm"]
+
+
+def paper_tables(content: Content) -> list[Table]:
+    kinds: dict[str, dict[str, Cell]] = {}
+    for cell_id, cell in content.summary.cells.items():
+        kinds.setdefault(_kind(cell), {})[cell_id] = cell
+    plain = any(cell["figure"] == "top1" for cell in content.summary.cells.values())
+    titles = {
+        "none": "Clean accuracy",
+        "worst": "Worst case, image by image",
+        "distance": "Median smallest perturbation, of the images that are right when clean",
+        "transfer": "Transfer attacks" + " (plain top-1)" * plain,
+        "query": "Query attacks",
+        "ball": "White-box attacks, L∞",
+        "linf": "White-box attacks, L∞ without a bound",
+        "l2": "White-box attacks, L2",
+        "patch": "White-box attacks on one patch",
+    }
+    grids = {"transfer": ("Surrogate", _by_surrogate), "ball": ("Attack", _by_budget)}
+    return [
+        _grid(content, title, grids[kind][0], kinds[kind], grids[kind][1])
+        if kind in grids
+        else side_by_side(content, title, list(kinds[kind]))
+        for kind, title in titles.items()
+        if kind in kinds
+    ]

@@ -5,6 +5,7 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
+from robustvit.report.content import Content
 from robustvit.report.formats import one_line
 from robustvit.report.method import caption, cautions
 from robustvit.report.tables import Table, side_by_side
@@ -25,10 +26,10 @@ def print_table(table: Table) -> None:
 
 
 def print_summary(summary: Summary) -> None:
-    cells = summary.manifest["cells"]
-    plain = any(cell["figure"] == "top1" for cell in cells.values())
-    title = caption(summary) + (" Transfer cells show plain top-1." if plain else "")
-    print_table(side_by_side(summary, title, list(cells)))
-    for line in cautions(summary):
-        print(f"Note: {one_line(line)}")
-    print(f"Report: {summary.folder / 'report.md'}")
+    content = Content(summary)
+    plain = any(cell["figure"] == "top1" for cell in summary.cells.values())
+    title = caption(summary) + " Transfer cells show plain top-1." * plain
+    print_table(side_by_side(content, title, list(summary.cells)))
+    for line in (*content.verdict(), *(f"Note: {caution}" for caution in cautions(content))):
+        print(one_line(line))
+    print(f"Report: {summary.folder / 'report.md'}, and report.html beside it")

@@ -32,7 +32,9 @@ def checked_against(folder: Path, manifest: Manifest) -> Manifest:
     if folder.is_file():
         raise RobustvitError(f"--out {folder} is a file, not a folder")
     if taken := [
-        name for name in ("outcomes", "results.csv", "report.md") if (folder / name).exists()
+        name
+        for name in ("outcomes", "results.csv", "report.md", "report.html", "audit.csv")
+        if (folder / name).exists()
     ]:
         # Another rank may have started in the moment since the first look.
         if (folder / FILE_NAME).exists():

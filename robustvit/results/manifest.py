@@ -20,6 +20,7 @@ SECTIONS = (
     "surrogates",
     "cells",
     "asked",
+    "groups",
     "notes",
     "versions",
 )
@@ -83,5 +84,20 @@ def joined(old: Manifest, new: Manifest) -> Manifest:
             key: old[key] + [v for v in new[key] if v not in old[key]]
             for key in ("notes", "versions")
         }
-        | {"asked": asked}
+        | {"asked": asked, "groups": new["groups"] or old["groups"]}
     )
+
+
+def tell_targets_apart(old: Manifest, new: Manifest, folder: Path) -> dict[str, str]:
+    """Rename, within `new`, each target that has the name of another model in `old`."""
+    names = {
+        name: f"{folder.resolve().name}/{name}"
+        for name, target in new["targets"].items()
+        if any(old["targets"].get(name, target)[key] != target[key] for key in MODEL_IDENTITY)
+    }
+    for section in ("targets", "asked"):
+        new[section] = {names.get(name, name): entry for name, entry in new[section].items()}
+    new["groups"] = {
+        group: [names.get(t, t) for t in targets] for group, targets in new["groups"].items()
+    }
+    return names

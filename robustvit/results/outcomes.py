@@ -25,6 +25,7 @@ SCHEMA = pa.schema(
         "clean_correct": pa.bool_(),
         "robust": pa.bool_(),
         "top1": pa.bool_(),
+        "hit": pa.bool_(),
         "distance": pa.float32(),
         "passes": pa.int64(),
         "precision": pa.string(),
@@ -54,10 +55,13 @@ def read_outcomes(folder: Path) -> Iterator[Outcomes]:
         except (pa.ArrowException, OSError, KeyError):
             log.warning("%s is damaged; its outcomes count as not yet computed.", path)
             continue
-        table = table.set_column(
-            table.schema.get_field_index("top1"), "top1", table["top1"].fill_null(False)
-        )
-        columns = {name: table[name].to_numpy() for name in table.column_names}
+        blanks = {"top1": False, "hit": False, "passes": 0}
+        columns = {
+            name: (
+                table[name].fill_null(blanks[name]) if name in blanks else table[name]
+            ).to_numpy()
+            for name in table.column_names
+        }
         rows = defaultdict(list)
         for row, pair in enumerate(zip(columns.pop("target"), columns.pop("cell"), strict=True)):
             rows[pair].append(row)

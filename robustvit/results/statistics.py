@@ -1,14 +1,69 @@
-"""Intervals for accuracies."""
+"""Intervals and tests. Accuracies and their differences are in percent."""
 
-from scipy.stats import binomtest
+import numpy as np
+from scipy import special, stats
+
+LEVEL = 0.05
+Estimate = tuple[float, float, float]  # a value, and its 95% interval
 
 
 def interval(correct: int, n: int) -> tuple[float, float]:
-    """Wilson's 95% interval, in percent."""
-    low, high = binomtest(correct, n).proportion_ci(0.95, method="wilson")
+    """Wilson's 95% interval."""
+    low, high = stats.binomtest(correct, n).proportion_ci(1 - LEVEL, method="wilson")
     return 100 * float(low), 100 * float(high)
 
 
 def accuracy_text(percent: float, n: int) -> str:
     """Such as `80.0 (71.1–86.7)`."""
     return "{:.1f} ({:.1f}–{:.1f})".format(percent, *interval(round(percent * n / 100), n))
+
+
+def paired_difference(wins: int, losses: int, n: int) -> Estimate:
+    """Bonett and Price's interval: Wald's, with one more win and one more loss."""
+    won, lost = (wins + 1) / (n + 2), (losses + 1) / (n + 2)
+    reach = stats.norm.ppf(1 - LEVEL / 2) * np.sqrt((won + lost - (won - lost) ** 2) / (n + 2))
+    value = (wins - losses) / n
+    low, high = min(won - lost - reach, value), max(won - lost + reach, value)
+    return 100 * value, 100 * max(float(low), -1), 100 * min(float(high), 1)
+
+
+def sign_test(wins: int, losses: int) -> float:
+    """The exact two-sided p. On paired verdicts it is McNemar's test."""
+    return min(2 * float(special.bdtr(min(wins, losses), wins + losses, 0.5)), 1.0)
+
+
+def holm(p_values: list[float]) -> list[float]:
+    """Adjusted so that, over all of them, a false alarm has a chance of at most the level."""
+    order, count = np.argsort(p_values, kind="stable"), len(p_values)
+    adjusted = np.empty(count)
+    adjusted[order] = np.maximum.accumulate(np.array(p_values)[order] * (count - np.arange(count)))
+    return adjusted.clip(max=1).tolist()
+
+
+def median(values: np.ndarray) -> Estimate:
+    """With the interval from order statistics, which assumes no distribution."""
+    ordered, outside = np.sort(values), int(stats.binom.ppf(LEVEL / 2, len(values), 0.5)) - 1
+    middle = (
+        float(
+            np.quantile(ordered, 0.5, method="lower") + np.quantile(ordered, 0.5, method="higher")
+        )
+        / 2
+    )
+    if outside < 0:
+        return middle, -np.inf, np.inf
+    return middle, float(ordered[outside]), float(ordered[-1 - outside])
+
+
+def seed_difference(
+    ours: list[float], theirs: list[float], resolution: float
+) -> tuple[Estimate, float]:
+    """Welch's interval and p, with each training run as one observation."""
+    # Seeds that happen to tie must not look infinitely precise.
+    spreads = [max(float(np.std(runs, ddof=1)), resolution / 2) for runs in (ours, theirs)]
+    shares = [spread**2 / len(runs) for spread, runs in zip(spreads, (ours, theirs), strict=True)]
+    freedom = sum(shares) ** 2 / (
+        shares[0] ** 2 / (len(ours) - 1) + shares[1] ** 2 / (len(theirs) - 1)
+    )
+    value, error = float(np.mean(ours) - np.mean(theirs)), sum(shares) ** 0.5
+    reach = float(stats.t.ppf(1 - LEVEL / 2, freedom)) * error
+    return (value, value - reach, value + reach), 2 * float(stats.t.sf(abs(value) / error, freedom))

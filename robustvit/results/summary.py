@@ -3,14 +3,19 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from robustvit.errors import RobustvitError
-from robustvit.results.manifest import Manifest, conflict, joined, read_manifest
+from robustvit.results.manifest import Manifest, conflict, joined, read_manifest, tell_targets_apart
 from robustvit.results.outcomes import Outcomes, read_outcomes
 from robustvit.results.statistics import interval
+from robustvit.results.worst_case import threat_models
+
+PER_IMAGE = ("clean_correct", "robust", "top1", "hit", "distance", "passes", "label")
 
 
 @dataclass
@@ -21,26 +26,44 @@ class Verdicts:
     clean_correct: np.ndarray
     robust: np.ndarray
     top1: np.ndarray
+    hit: np.ndarray
+    passes: np.ndarray
+    label: np.ndarray
     distance: np.ndarray
-    passes: int = 0
     reduced_precision: int = 0
     errors: Counter[str] = field(default_factory=Counter)
 
     @classmethod
     def empty(cls, n: int) -> "Verdicts":
-        done, clean_correct, robust, top1 = np.zeros((4, n), dtype=bool)
-        return cls(done, clean_correct, robust, top1, np.full(n, np.nan, dtype=np.float32))
+        arrays: list[Any] = [*np.zeros((5, n), dtype=bool), *np.zeros((2, n), dtype=np.int32)]
+        return cls(*arrays, np.full(n, np.nan, dtype=np.float32))  # type: ignore[call-arg]
+
+    @classmethod
+    def worst_of(cls, members: Sequence["Verdicts"]) -> "Verdicts":
+        worst = cls.empty(len(members[0].done))
+        for name in ("done", "clean_correct", "robust"):
+            setattr(worst, name, np.all([getattr(member, name) for member in members], axis=0))
+        worst.label = members[0].label
+        return worst
 
     def add(self, outcomes: Outcomes) -> None:
         # Folders that are reported together may both hold an outcome.
         new = ~self.done[outcomes.index]
         index, columns = outcomes.index[new], {k: v[new] for k, v in outcomes.columns.items()}
         self.done[index] = True
-        for name in ("clean_correct", "robust", "top1", "distance"):
+        for name in PER_IMAGE:
             getattr(self, name)[index] = columns[name]
-        self.passes += int(np.nansum(columns["passes"]))
         self.reduced_precision += sum(p not in (None, "fp32") for p in columns["precision"])
         self.errors.update(filter(None, columns["error"]))
+
+    @property
+    def flipped(self) -> np.ndarray:
+        return self.clean_correct & ~self.robust
+
+    @property
+    def smallest(self) -> np.ndarray:
+        """0 for an image that is wrong or faulty, and infinite for one that was never fooled."""
+        return np.where(self.robust, np.inf, np.nan_to_num(self.distance) * self.clean_correct)
 
 
 @dataclass(frozen=True)
@@ -62,20 +85,25 @@ class Result:
     top1: float | None = None
     top1_ci_low: float | None = None
     top1_ci_high: float | None = None
+    success_rate: float | None = None
+    target_success: float | None = None
     median_distance: float | None = None
     mean_passes: float | None = None
+    median_queries: float | None = None
     errors: int = 0
     complete: bool = False
 
 
 class Summary:
-    """`summary["deit-small", "pgd7-8"]` is a Result."""
+    """`summary["deit-small", "pgd7-8"]` is a Result. `cells` includes the worst cases."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
-        self.folder = folders[0]
+        self.folders, self.folder = folders, folders[0]
         self.manifest: Manifest = read_manifest(folders[0])
+        renamed: list[dict[str, str]] = [{}]
         for folder in folders[1:]:
             other = read_manifest(folder)
+            renamed.append(tell_targets_apart(self.manifest, other, folder))
             if reason := conflict(other, self.manifest):
                 raise RobustvitError(f"{folder} cannot join this report: it has {reason}")
             self.manifest = joined(self.manifest, other)
@@ -85,15 +113,26 @@ class Summary:
             for target, cells in self.manifest["asked"].items()
             for cell in cells
         }
-        for folder in folders:
+        for folder, new_names in zip(folders, renamed, strict=True):
             for outcomes in read_outcomes(folder):
-                if (outcomes.target, outcomes.cell) in self.verdicts:
-                    self.verdicts[outcomes.target, outcomes.cell].add(outcomes)
+                pair = new_names.get(outcomes.target, outcomes.target), outcomes.cell
+                if pair in self.verdicts:
+                    self.verdicts[pair].add(outcomes)
+
+        worst_cases = threat_models(self.manifest["cells"])
+        self.cells: dict[str, dict[str, Any]] = self.manifest["cells"] | worst_cases
+        for target, name in product(self.manifest["asked"], worst_cases):
+            if members := [self.verdicts[target, cell] for cell in self.members(target, name)]:
+                self.verdicts[target, name] = Verdicts.worst_of(members)
         self._results = {pair: self._result(*pair) for pair in self.verdicts}
 
     @property
     def rows(self) -> list[Result]:
-        return list(self._results.values())
+        return [row for row in self._results.values() if row.cell in self.manifest["cells"]]
+
+    @property
+    def worst_cases(self) -> list[Result]:
+        return [row for row in self._results.values() if row.cell not in self.manifest["cells"]]
 
     @property
     def complete(self) -> bool:
@@ -102,8 +141,18 @@ class Summary:
     def __getitem__(self, target_and_cell: tuple[str, str]) -> Result:
         return self._results[target_and_cell]
 
+    def members(self, target: str, cell: str) -> list[str]:
+        """The attacks behind a cell that this target has faced: several for a worst case."""
+        asked = self.manifest["asked"][target]
+        return [name for name in self.cells[cell].get("members", [cell]) if name in asked]
+
+    def shown(self, target: str, cell: str) -> np.ndarray:
+        """For each image, the value that the cell's figure sums up."""
+        name = {"distance": "smallest"}.get(figure := self.cells[cell]["figure"], figure)
+        return getattr(self.verdicts[target, cell], name)
+
     def _result(self, target: str, cell_id: str) -> Result:
-        verdicts, cell = self.verdicts[target, cell_id], self.manifest["cells"][cell_id]
+        verdicts, cell = self.verdicts[target, cell_id], self.cells[cell_id]
         n = int(verdicts.done.sum())
         row = {key: cell[key] for key in ("attack", "surrogate", "norm", "eps", "steps")}
         row |= {"n": n, "errors": verdicts.errors.total()}
@@ -111,11 +160,27 @@ class Summary:
             correct = int(verdicts.robust.sum())
             row |= {"complete": True, "correct": correct, "accuracy": 100 * correct / n}
             row["ci_low"], row["ci_high"] = interval(correct, n)
-            row["mean_passes"] = verdicts.passes / n if cell["norm"] else None
-            if cell["surrogate"]:
-                row["top1"] = 100 * int(verdicts.top1.sum()) / n
-                row["top1_ci_low"], row["top1_ci_high"] = interval(int(verdicts.top1.sum()), n)
-            flipped = verdicts.distance[verdicts.clean_correct & ~verdicts.robust]
-            if np.isfinite(flipped).any():
-                row["median_distance"] = float(np.nanmedian(flipped))
+            row |= _attack_figures(verdicts, cell) if cell["norm"] else {}
         return Result(target, cell_id, **row)
+
+
+def _attack_figures(verdicts: Verdicts, cell: dict[str, Any]) -> dict[str, float]:
+    figures, n = {}, len(verdicts.done)
+    if "members" not in cell:
+        figures["mean_passes"] = float(verdicts.passes.mean())
+    if cell["surrogate"]:
+        figures["top1"] = 100 * int(verdicts.top1.sum()) / n
+        figures["top1_ci_low"], figures["top1_ci_high"] = interval(int(verdicts.top1.sum()), n)
+    if not (attacked := verdicts.clean_correct).any():
+        return figures
+    figures["success_rate"] = 100 * int(verdicts.flipped.sum()) / int(attacked.sum())
+    if cell["targeted"] and "members" not in cell:
+        figures["target_success"] = 100 * float(verdicts.hit[attacked].mean())
+    won = verdicts.flipped & np.isfinite(verdicts.distance)
+    if cell["figure"] == "distance":
+        figures["median_distance"] = float(np.median(verdicts.smallest[attacked]))
+    elif won.any():
+        figures["median_distance"] = float(np.median(verdicts.distance[won]))
+    if cell["threat"] == "query" and won.any():
+        figures["median_queries"] = float(np.median(verdicts.passes[won]))
+    return figures

@@ -1,18 +1,16 @@
 """`robustvit.train`: set a run up, or find it again, and hand it to the loop."""
 
 import logging
-import random
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from robustvit.data.sources import Source
-from robustvit.devices import choose_device, is_out_of_memory, private_randomness
+from robustvit.devices import choose_device, is_out_of_memory, private_generators
 from robustvit.errors import RobustvitError, some_of
 from robustvit.models.checkpoint import Checkpoint
 from robustvit.models.description import describe
@@ -75,7 +73,7 @@ def train(
 
     ranks = join_ranks(where, alone)
     with ExitStack() as stack:
-        stack.enter_context(_private_generators(seed, where))
+        stack.enter_context(private_generators(seed, where))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         described = describe({"arch": overrides.get("arch"), "classes": classes})
@@ -155,15 +153,3 @@ def summarize(checkpoint: Checkpoint) -> str:
     return (
         f"Step {step} was best on validation. Test top-1 in percent: {figures}, n = {test['n']:,}."
     )
-
-
-@contextmanager
-def _private_generators(seed: int, device: torch.device) -> Iterator[None]:
-    """timm's augmentation draws from all three global generators."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with private_randomness(seed, device):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

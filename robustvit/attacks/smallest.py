@@ -1,0 +1,107 @@
+"""Each image's smallest adversarial perturbation, in the manner of FMN (Pintor et al., 2021).
+
+First, one gradient for each likely rival shows whose boundary is nearest. Then two things move
+together: the direction climbs the margin in ever shorter steps, and the radius takes a Newton step
+to where the margin is zero. The engine keeps the shortest point that was misclassified.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from robustvit.attacks.base import Stage, State, Stepper
+from robustvit.attacks.geometry import ascent, length, per_image, project
+from robustvit.attacks.losses import logit_of, margin, without
+
+# Each is a share of the radius, at the first step and at the last.
+DIRECTION_STEP, OVERSHOOT = (1.0, 0.02), (0.02, 0.001)
+LARGEST_SHRINKING, LARGEST_GROWTH = 0.7, 1.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Smallest(Stepper):
+    name, title = "smallest", "Smallest perturbation"
+    outlasts_success = finds_smallest = True
+
+    steps: int = 100
+    rivals: int = 9
+
+    @property
+    def last_age(self) -> int:
+        return self.steps - 1
+
+    def stages(self, classes: int) -> list[Stage]:
+        return [replace(self, rivals=max(min(self.rivals, classes - 1, self.steps // 4), 1))]
+
+    def init(self, state: State, clean_logits: Tensor) -> State:
+        clean = state["clean"]
+        rivals = without(clean_logits, state["label"]).topk(self.rivals, dim=1).indices
+        return {
+            "x": clean,
+            "nearest": clean,
+            "rivals": rivals,
+            "radius": clean.new_full((len(clean),), torch.inf),
+        }
+
+    def loss(self, logits: Tensor, state: State) -> Tensor:
+        turn = state["age"].clamp(max=self.rivals - 1)
+        rival = state["rivals"].gather(1, turn[:, None])[:, 0]
+        lead = logit_of(logits, rival) - logit_of(logits, state["label"])
+        return torch.where(state["age"] < self.rivals, lead, margin(logits, state["label"]))
+
+    def improves(self, state: State) -> Tensor:
+        now, before = (length(state[k] - state["clean"], self.norm) for k in ("x", "kept"))
+        return ~state["fooled"] | (now < before)
+
+    def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
+        clean, age = state["clean"], state["age"]
+        crossing, distance = self._linear_crossing(clean, loss, gradient)
+        closer = (age < self.rivals) & (distance < state["radius"])
+        nearest = torch.where(per_image(closer), crossing, state["nearest"])
+        x, radius = self._refined(state, loss, gradient)
+        is_scouting = age < self.rivals
+        scouted = torch.where(per_image(age == self.rivals - 1), nearest, clean)
+        return {
+            "x": torch.where(per_image(is_scouting), scouted, x),
+            "nearest": nearest,
+            "radius": torch.where(
+                is_scouting, torch.where(closer, distance, state["radius"]), radius
+            ),
+        }
+
+    def _slope(self, x: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """The best direction among the pixels that can still move, and its gain for a unit step."""
+        free = gradient * torch.where(gradient > 0, x < 1, x > 0)
+        direction = ascent(free, self.norm)
+        return direction, (free * direction).flatten(1).sum(1).clamp(min=1e-30)
+
+    def _linear_crossing(
+        self, clean: Tensor, loss: Tensor, gradient: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        x, widest = clean, 1.0 if self.norm == "linf" else math.sqrt(clean.shape[1:].numel())
+        for _ in range(4):  # pixels that reach 0 or 1 leave more for the others to do
+            direction, slope = self._slope(x, gradient)
+            lacking = -loss - (gradient * (x - clean)).flatten(1).sum(1)
+            x = (x + per_image((lacking / slope).clamp(0, widest)) * direction).clamp(0, 1)
+        return x, length(x - clean, self.norm).clamp(min=1e-6)
+
+    def _refined(self, state: State, loss: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        clean, x = state["clean"], state["x"]
+        progress = ((state["age"] - self.rivals) / max(self.steps - self.rivals, 1)).clamp(0, 1)
+        cooling = (1 + torch.cos(math.pi * progress)) / 2
+        stride, overshoot = (
+            last + (first - last) * cooling for first, last in (DIRECTION_STEP, OVERSHOOT)
+        )
+        direction, slope = self._slope(x, gradient)
+        before = length(x - clean, self.norm).clamp(min=1e-6)
+        ratio = (1 - loss / slope / before + overshoot).clamp(LARGEST_SHRINKING, LARGEST_GROWTH)
+        radius = before * ratio
+        moved = clean + per_image(ratio) * (x - clean) + per_image(stride * radius) * direction
+        return project(moved, clean, per_image(radius), self.norm), radius
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmallestL2(Smallest):
+    name, norm = "smallest-l2", "l2"

@@ -1,0 +1,33 @@
+"""Reach the user's own code, given as `package.module:name`."""
+
+import hashlib
+import sys
+from collections.abc import Iterable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from robustvit.errors import RobustvitError, first_line
+
+LIBRARIES = ("torch", "torchvision", "timm", "robustvit")
+
+
+def import_object(path: str) -> Any:
+    module_name, _, name = path.partition(":")
+    if "" not in sys.path:  # an installed command, unlike `python -m`, leaves this folder out
+        sys.path.append("")
+    try:
+        return getattr(import_module(module_name), name)
+    except Exception as error:  # importing runs the user's code
+        raise RobustvitError(
+            f"{path} raised {type(error).__name__}: {first_line(error)}"
+        ) from error
+
+
+def code_hash(path: str, parts: Iterable[Any]) -> str:
+    """Of the files that define `path` and `parts`. Edited code is another model or attack."""
+    names = {path.partition(":")[0], *(getattr(part, "__module__", "") for part in parts)}
+    own = (sys.modules.get(name) for name in names if name.split(".")[0] not in LIBRARIES)
+    files = filter(None, (getattr(module, "__file__", None) for module in own))
+    hashes = sorted(hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16] for file in files)
+    return "".join(hashes)

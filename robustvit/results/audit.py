@@ -1,0 +1,216 @@
+"""Did the evaluation itself work? Each check reads only the run folder."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import permutations, product
+from typing import Any
+
+import numpy as np
+
+from robustvit.errors import some_of
+from robustvit.results.summary import Result, Summary
+from robustvit.results.worst_case import is_unbounded
+
+# fp32's softmax is exactly one-hot from a gap of about 100. Trained networks stay well below this.
+WIDEST_SANE_LOGITS = 300
+# Fewer steps than this are a fixed recipe, not an attempt to converge.
+LEAST_STEPS_TO_CONVERGE = 20
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: str  # pass, flag or skipped
+    detail: str
+    cells: tuple[str, ...] = ()
+    advice: str = ""
+    # The engine has already worked around it, so the figures stand.
+    is_mended: bool = False
+
+
+class Evidence:
+    def __init__(self, summary: Summary, target: str) -> None:
+        self.summary, self.target = summary, target
+        self.probe = summary.manifest["targets"][target]["probe"]
+        self.rows = [r for r in summary.rows if r.target == target and r.complete and r.norm]
+        self.white_box = [row for row in self.rows if self.threat(row) == "white-box"]
+        self.iterative = [row for row in self.white_box if row.eps and row.steps != 1]
+        # Random starts and near ties move a few images either way.
+        self.slack = 2 + 0.02 * summary.n
+
+    def cell(self, row: Result) -> dict[str, Any]:
+        return self.summary.cells[row.cell]
+
+    def threat(self, row: Result) -> str:
+        return self.cell(row)["threat"]
+
+    def is_thorough(self, row: Result) -> bool:
+        """Untargeted, and with steps enough to cross its ball."""
+        step = self.cell(row)["parameters"].get("step_size")
+        reaches = step is None or (row.steps or 0) * step >= 1.25 * (row.eps or 0)
+        return reaches and row.target_success is None
+
+
+def _ids(rows: list[Result]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(row.cell for row in rows))
+
+
+def _left(row: Result) -> int:
+    return row.correct or 0
+
+
+def deterministic(evidence: Evidence) -> Finding:
+    draws = evidence.probe["draws"]
+    if draws == 1:
+        return Finding("pass", "The same input gives the same output.")
+    detail = (
+        f"Outputs are random. Gradients are averaged over {draws} draws, "
+        "and one wrong draw counts as a mistake."
+    )
+    return Finding("flag", detail, _ids(evidence.rows), "expect it to vary between runs", True)
+
+
+def logits(evidence: Evidence) -> Finding:
+    if not (ending := evidence.probe["ending"]):
+        return Finding("pass", "The outputs are logits.")
+    detail = f"The model ends in a {ending}, which the attacks undid as far as rounding allows."
+    return Finding("flag", detail, _ids(evidence.white_box), f"remove the {ending}", True)
+
+
+def logit_scale(evidence: Evidence) -> Finding:
+    spread = evidence.probe["logit_range"]
+    detail = f"The logits span {spread:.3g}."
+    if spread <= WIDEST_SANE_LOGITS:
+        return Finding("pass", detail)
+    affected = [
+        row for row in evidence.white_box if not row.attack.startswith(("fast", "auto", "smallest"))
+    ]
+    detail += " The softmax saturates, and attacks on cross-entropy weaken."
+    return Finding(
+        "flag", detail, _ids(affected), "scale the logits down, or use --suite fast", not affected
+    )
+
+
+def gradients(evidence: Evidence) -> Finding:
+    faulty = [row for row in evidence.rows if row.errors]
+    if not faulty:
+        return (
+            Finding("pass", "No image had a fault.")
+            if evidence.white_box
+            else _needs("a white-box attack")
+        )
+    verdicts = (evidence.summary.verdicts[evidence.target, row.cell] for row in faulty)
+    causes = some_of(dict.fromkeys(cause for v in verdicts for cause in v.errors))
+    most = max(row.errors for row in faulty)
+    detail = f"{causes.capitalize()} on up to {most} images, which count as not robust."
+    advice = (
+        "mend the attack" if "bounds" in causes else "mend the model, or use --suite blackbox-query"
+    )
+    return Finding("flag", detail, _ids(faulty), advice)
+
+
+def _beaten(evidence: Evidence, strong: list[Result], weak: list[Result], needs: str) -> Finding:
+    """Flag the `strong` attacks of a budget if a `weak` one of no larger budget beats them all."""
+    compared = False
+    for rival, budget in product(weak, sorted({row.eps or 0 for row in strong})):
+        peers = [row for row in strong if (row.norm, row.eps) == (rival.norm, budget)]
+        peers = peers if rival.eps and rival.eps <= budget else []
+        compared |= bool(peers)
+        if peers and (lead := min(map(_left, peers)) - _left(rival)) > evidence.slack:
+            detail = (
+                f"{rival.cell} fools {lead} more images than {some_of(_ids(peers))}, "
+                "so those figures are too high."
+            )
+            return Finding("flag", detail, _ids(peers), "use --suite autoattack")
+    return (
+        Finding("pass", "The stronger kind of attack is stronger.") if compared else _needs(needs)
+    )
+
+
+def iterative_beats_one_step(evidence: Evidence) -> Finding:
+    thorough = list(filter(evidence.is_thorough, evidence.iterative))
+    one_step = [row for row in evidence.white_box if row.steps == 1]
+    return _beaten(evidence, thorough, one_step, "FGSM and an iterative attack at one budget")
+
+
+def white_box_beats_black_box(evidence: Evidence) -> Finding:
+    untargeted = [row for row in evidence.iterative if row.target_success is None]
+    black_box = [row for row in evidence.rows if evidence.threat(row) != "white-box"]
+    return _beaten(
+        evidence, untargeted, black_box, "a white-box and a black-box attack at one budget"
+    )
+
+
+def success_rises_with_budget(evidence: Evidence) -> Finding:
+    compared = False
+    for small, large in permutations(filter(evidence.is_thorough, evidence.iterative), 2):
+        if (small.attack, small.steps) == (large.attack, large.steps) and (small.eps or 0) < (
+            large.eps or 0
+        ):
+            compared, gain = True, _left(small) - _left(large)
+            # A small sample may have no image between two small budgets, but a large one must gain.
+            stalls = gain <= 0 and (large.eps or 0) >= max(2 * (small.eps or 0), 32 / 255)
+            if gain < -evidence.slack or (stalls and _left(large) > evidence.slack):
+                detail = (
+                    f"{large.cell} leaves {_left(large)} images, and {small.cell} {_left(small)}."
+                )
+                return Finding("flag", detail, (large.cell,), "use --suite autoattack")
+    return (
+        Finding("pass", "Larger budgets fool more.")
+        if compared
+        else _needs("one attack at two budgets")
+    )
+
+
+def unbounded_attack_succeeds(evidence: Evidence) -> Finding:
+    unbounded = [
+        row
+        for row in evidence.white_box
+        if is_unbounded(evidence.cell(row)) or evidence.cell(row)["figure"] == "distance"
+    ]
+    if not unbounded:
+        return _needs("an attack at 255/255")
+    if left := max(map(_left, unbounded)):
+        detail = f"{left} images withstand any change at all, so the gradients mislead."
+        return Finding("flag", detail, _ids(evidence.white_box), "use --suite blackbox-query")
+    return Finding("pass", "Without a bound, every image is fooled.")
+
+
+def converged(evidence: Evidence) -> Finding:
+    single_runs = ("pgd", "bim", "mi", "apgd", "pgd-l2", "apgd-l2")
+    long = [
+        r
+        for r in evidence.iterative
+        if r.attack in single_runs and (r.steps or 0) >= LEAST_STEPS_TO_CONVERGE
+    ]
+    for row in long:
+        verdicts = evidence.summary.verdicts[evidence.target, row.cell]
+        late = int(
+            (np.isfinite(verdicts.distance) & (verdicts.passes > 0.8 * (row.steps or 0))).sum()
+        )
+        if late > evidence.slack:
+            detail = (
+                f"{row.cell} fooled {late} images in its last fifth, so the loss was still rising."
+            )
+            return Finding("flag", detail, (row.cell,), "give it more steps")
+    if not long:
+        return _needs(f"an attack of {LEAST_STEPS_TO_CONVERGE} steps or more")
+    return Finding("pass", "Hardly any image fell in the last fifth of the steps.")
+
+
+def _needs(what: str) -> Finding:
+    return Finding("skipped", f"It needs {what}; --suite audit has that.")
+
+
+CHECKS: list[Callable[[Evidence], Finding]] = [
+    *(deterministic, logits, logit_scale, gradients, iterative_beats_one_step),
+    *(white_box_beats_black_box, success_rises_with_budget, unbounded_attack_succeeds, converged),
+]
+
+
+def audit(summary: Summary) -> dict[tuple[str, str], Finding]:
+    """By target and check."""
+    return {
+        (evidence.target, check.__name__.replace("_", "-")): check(evidence)
+        for evidence in (Evidence(summary, target) for target in summary.manifest["asked"])
+        for check in CHECKS
+    }
