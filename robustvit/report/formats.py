@@ -16,7 +16,7 @@ from robustvit.report.method import caption, cautions, method
 from robustvit.report.plots import plots
 from robustvit.report.tables import Table, paper_tables
 from robustvit.results.comparison import Comparison
-from robustvit.results.gallery import read_example
+from robustvit.results.gallery import Example, read_example
 from robustvit.results.summary import Result, Summary
 
 MOST_EXAMPLES = 12
@@ -106,23 +106,28 @@ def as_latex(content: Content) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _gallery(content: Content) -> list[tuple[Example, bytes]]:
+    """For each target, examples spread evenly over its cells."""
+    summary, shown = content.summary, []
+    room = max(MOST_EXAMPLES // len(content.targets), 1)
+    for target in content.targets:
+        kept = (read_example(f, target, cell) for cell in summary.cells for f in summary.folders)
+        examples = list({found[0].cell: found for found in kept if found}.values())
+        shown += examples[:: max(-(-len(examples) // room), 1)]
+    return shown
+
+
 def as_html(content: Content) -> str:
     summary = content.summary
     templates = Environment(loader=PackageLoader("robustvit.report", ""), autoescape=True)
     templates.filters["base64"] = lambda data: b64encode(data).decode()
-    examples = (
-        next(filter(None, (read_example(folder, target, cell) for folder in summary.folders)), None)
-        for cell in summary.manifest["cells"]
-        for target in content.targets
-    )
-    shown = list(filter(None, examples))
     return templates.get_template("report.html").render(
         verdict=content.verdict(),
         caption=caption(summary),
         cautions=cautions(content),
         tables=paper_tables(content),
         plots=list(plots(summary)),
-        gallery=shown[:: len(shown) // (MOST_EXAMPLES + 1) + 1],
+        gallery=_gallery(content),
         details=detail_tables(content),
         method=method(summary),
     )
