@@ -53,10 +53,9 @@ def differences(name: str, first: str, second: str) -> list[object]:
     ours, theirs = (Summary([Path(folder)]) for folder in (first, second))
     if not (ours.complete and theirs.complete):
         raise SystemExit(f"{name}: a run is unfinished")
-    differing = sum(
-        (v.robust != theirs.verdicts[key].robust).sum() for key, v in ours.verdicts.items()
-    )
-    return [name, ours.n * len(ours.verdicts), differing]
+    pairs = [(row.target, row.cell) for row in ours.rows]
+    differing = sum((ours.verdicts[p].robust != theirs.verdicts[p].robust).sum() for p in pairs)
+    return [name, ours.n * len(pairs), differing]
 
 
 def rescoring(photographs: Path) -> None:

@@ -269,6 +269,7 @@ def report(suite: str, timings: dict[str, Timing], bare: dict) -> list[object]:
 @click.option("--surrogate", "surrogates", multiple=True, default=["vit-small", "resnet50"])
 @click.option("--suite", "suites", multiple=True, type=click.Choice(SUITES), default=SUITES)
 @click.option("--photographs", type=int, help="For every suite.")
+@click.option("--alone", is_flag=True, help="Leave the peers out, to afford more photographs.")
 @click.option("--device")
 @click.option(
     "--compile", is_flag=True, help="Compile ours, on the clock, for a stream 8 times as long."
@@ -276,7 +277,7 @@ def report(suite: str, timings: dict[str, Timing], bare: dict) -> list[object]:
 @click.option(
     "--minutes", type=float, help="Start nothing new after this long.  [GPU default: 6.5]"
 )
-def main(data, target, surrogates, suites, photographs, device, compile, minutes) -> None:
+def main(data, target, surrogates, suites, photographs, alone, device, compile, minutes) -> None:
     where = choose_device(device)
     on_gpu = where.type == "cuda"
     deadline = time.monotonic() + 60 * (minutes or (6.5 if on_gpu else np.inf))
@@ -304,7 +305,7 @@ def main(data, target, surrogates, suites, photographs, device, compile, minutes
                 compile,
             )
         }
-        for name in PEERS[suite]:
+        for name in () if alone else PEERS[suite]:
             if not all(map(find_spec, name.split("+"))):
                 print(f"{name} is not installed, and is left out.\n")
                 continue
