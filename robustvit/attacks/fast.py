@@ -20,14 +20,15 @@ class Fast(Attack):
     name, title = "fast", "Fast"
 
     eps: PixelDistance
-    steps: int = 20
+    steps: int = 30
+    later_steps: int = 20
     rivals: int = 9
 
     def stages(self, classes: int) -> list[Stage]:
-        # The likeliest rivals decide most images, so the others get half the steps.
+        # The likeliest rivals decide most images, so the others get fewer steps.
         return [
             MarginToRival(
-                eps=self.eps, steps=self.steps if rank <= 3 else -(-self.steps // 2), rank=rank
+                eps=self.eps, steps=self.steps if rank <= 3 else self.later_steps, rank=rank
             )
             for rank in range(1, min(self.rivals, classes - 1) + 1)
         ]
