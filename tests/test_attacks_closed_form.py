@@ -45,7 +45,7 @@ def bounded_attacks(eps):
         TargetedAPGD(eps=eps, steps=5, rivals=2),
         TargetedFAB(eps=eps, steps=3, rivals=2),
         TargetedPGD(eps=eps, steps=4, step_size=0.2),
-        Fast(eps=eps, steps=4, rivals=2),
+        Fast(eps=eps, steps=4, later_steps=2, rivals=2),
         AutoAttack(eps=eps, steps=3, rivals=2, queries=5),
     ]
 

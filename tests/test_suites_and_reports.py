@@ -188,3 +188,8 @@ def test_help_and_list_load_no_heavy_library():
     assert all(
         name in output.stdout for name in ("--surrogate", "paper-replica", "resnet152", "finetune")
     )
+
+
+def test_the_example_run_in_format_1_opens_whole(command):
+    example = Path(__file__).parent.parent / "reports" / "example"
+    assert command("report --format csv", example)[1] == (example / "results.csv").read_text()

@@ -57,7 +57,6 @@ def test_equal_models_raise_a_false_alarm_in_at_most_one_table_of_twenty():
         ]
         alarms += min(statistics.holm(p)) < 0.05
         uncorrected += min(p) < 0.05
-    print(alarms, uncorrected)
     assert 40 < alarms <= 0.05 * 4000 < uncorrected / 4
 
 
