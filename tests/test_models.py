@@ -224,3 +224,11 @@ def test_pretrained_deit_tiny_knows_real_photographs_and_pgd_fools_it(shared_dat
     summary = robustvit.evaluate("deit-tiny", shared_data / "nips2017", limit=24, only="pgd7-8")
     clean, attacked = summary.rows
     assert clean.accuracy > 65 and attacked.accuracy < 5
+
+
+def test_a_classes_file_names_the_outputs_and_an_empty_one_is_refused():
+    Path("classes.txt").write_text("\ufeffcat\r\n\r\ndog \r\n")
+    assert robustvit.load(hard_model(), classes="classes.txt").classes == ("cat", "dog")
+    Path("classes.txt").write_text("\n")
+    with pytest.raises(RobustvitError, match="names no class"):
+        robustvit.load(hard_model(), classes="classes.txt")

@@ -42,6 +42,8 @@ def class_names(classes: Any) -> tuple[str, ...]:
     if isinstance(classes, str | Path):
         classes = filter(None, map(str.strip, read_text(Path(classes), 16 << 20).splitlines()))
     names = tuple(map(str, classes))
+    if not names:
+        raise RobustvitError("--classes names no class")
     if repeated := {
         name for name in names if len(set(names)) < len(names) and names.count(name) > 1
     }:
