@@ -44,9 +44,10 @@ def content_hashes(images: ImageSet, check: bool = False) -> np.ndarray:
     return np.frombuffer(b"".join(_map(images, content, range(len(images)))), dtype="<i8").copy()
 
 
-def fingerprint(images: ImageSet) -> str:
+def fingerprint(images: ImageSet, hashes: np.ndarray | None = None) -> str:
     """A hash of names, labels and contents. An unreadable image stops here, before any work."""
-    hashes = content_hashes(images, check=True)
+    if hashes is None:
+        hashes = content_hashes(images, check=True)
     labels = [images.classes[target] for target in images.targets]
     return digest(images.names, labels, hashes.tolist())
 

@@ -31,11 +31,15 @@ class TrainingData:
     test_source: Source
 
     @cached_property
+    def _checked(self) -> list[tuple[ImageSet, np.ndarray]]:
+        """The training, validation and test images, each read once, with their hashes."""
+        train = self.train if len(self.train) <= MOST_IMAGES_CHECKED else self.train.sample(256, 0)
+        parts = (train, self.validation, self.test)
+        return [(images, content_hashes(images, check=True)) for images in parts]
+
+    @property
     def fingerprint(self) -> str:
-        checked = (
-            self.train if len(self.train) <= MOST_IMAGES_CHECKED else self.train.sample(256, 0)
-        )
-        contents = [fingerprint(images) for images in (checked, self.validation, self.test)]
+        contents = [fingerprint(images, hashes) for images, hashes in self._checked]
         return digest(self.train.names, self.train.targets.tolist(), contents)
 
     def record(self) -> dict[str, Any]:
@@ -47,9 +51,10 @@ class TrainingData:
         if self.test.split == "held-out":
             record["held_out"] = list(self.test.names)
         if len(self.train) <= MOST_IMAGES_CHECKED:
-            seen = np.concatenate([content_hashes(self.train), content_hashes(self.validation)])
+            train, validation, test = (hashes for _, hashes in self._checked)
+            seen = np.concatenate([train, validation])
             # An image that is in the test split too stays there, so that n is the published one.
-            record["seen"] = torch.from_numpy(np.setdiff1d(seen, content_hashes(self.test)))
+            record["seen"] = torch.from_numpy(np.setdiff1d(seen, test))
         return record
 
     def checked_classes(self) -> tuple[str, ...]:
