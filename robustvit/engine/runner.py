@@ -103,7 +103,7 @@ class Runner:
 
         with (
             torch.no_grad(),
-            self._blamed(probe),
+            self._blamed(probe, "; --input-size and --channels change that input"),
             nn.modules.module.register_module_forward_hook(measure),
         ):
             output = self.model(probe)
@@ -133,7 +133,7 @@ class Runner:
         return min(1 << max(room // activation_bytes, 1).bit_length() - 1, LARGEST_BATCH)
 
     @contextmanager
-    def _blamed(self, x: Tensor) -> Iterator[None]:
+    def _blamed(self, x: Tensor, hint: str = "") -> Iterator[None]:
         try:
             yield
         except Exception as error:  # the model is the user's code
@@ -141,11 +141,6 @@ class Runner:
                 raise
             shape = "×".join(map(str, x.shape[1:]))
             cause = f"{type(error).__name__}: {first_line(error)}"
-            hint = (
-                ""
-                if hasattr(self, "signature")
-                else "; --input-size and --channels change that input"
-            )
             raise ModelFailed(
                 f"{self.model.name} failed on {shape} input with {cause}{hint}"
             ) from error

@@ -4,7 +4,6 @@ import logging
 import shutil
 from contextlib import suppress
 
-from robustvit.devices import rank_and_world
 from robustvit.engine.export import Export
 from robustvit.engine.run import Run
 from robustvit.errors import RobustvitError
@@ -38,7 +37,7 @@ def prepare_export(export: Export, run: Run, manifest: Manifest, dry_run: bool) 
 
 
 def execute(run: Run, progress: bool) -> Summary:
-    folder, leads = run.ledger.folder, rank_and_world()[0] == 0
+    folder = run.ledger.folder
 
     def report() -> Summary:
         run.ledger.flush()
@@ -48,10 +47,10 @@ def execute(run: Run, progress: bool) -> Summary:
         return summary
 
     work = run.work_left()
-    if leads and work:
+    if run.leads and work:
         report()  # after a kill, an older report must not pass for this run's
     try:
-        with progress_bar(work, progress and leads) as advance:
+        with progress_bar(work, progress and run.leads) as advance:
             run.execute(advance)
     except BaseException:
         with suppress(RobustvitError):  # a full disk must not hide what went wrong first
