@@ -6,7 +6,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import StringIO
 from pathlib import Path
 from typing import BinaryIO
@@ -27,9 +27,9 @@ def cache_folder() -> Path:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write beside `path`, and take its place only once every byte is on disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    draft = path.with_name(f".{digest(path.name)[:8]}-{uuid.uuid4().hex}.tmp")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as stream:
             yield stream
             stream.flush()
@@ -38,6 +38,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     except OSError as error:
         raise RobustvitError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def remove_drafts(path: Path) -> None:
+    """What a kill left half written. Only the file's sole writer may call this."""
+    for draft in path.parent.glob(f".{digest(path.name)[:8]}-*.tmp"):
         draft.unlink(missing_ok=True)
 
 

@@ -28,33 +28,70 @@ class _Loader(yaml.SafeLoader):
         seen = set()
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode) or key.value in seen:
-                problem = "a key is repeated, or is not a plain name"
+                is_name = isinstance(key, yaml.ScalarNode)
+                problem = f"the key {key.value} is repeated" if is_name else "a key is not a name"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(key.value)
         return super().construct_mapping(node, deep)
 
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        super().flatten_mapping(node)
-        if len(node.value) > 1000:  # merges of merges grow exponentially
-            raise yaml.MarkedYAMLError(problem="over 1,000 keys", problem_mark=node.start_mark)
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        """YAML 1.1 would read 010 as 8, and 1:30 as 90."""
+        if ":" in node.value:
+            return node.value
+        if node.tag.endswith("float"):
+            return self.construct_yaml_float(node)
+        digits = node.value.replace("_", "")
+        return int(digits, 10 if digits.lstrip("+-").isdecimal() else 0)
+
+
+for _kind in ("int", "float"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_number)
+
+
+def _check_extent(text: str) -> None:
+    """Measure the document with its aliases written out, before anything is built from it."""
+    open_nodes: list[tuple[str | None, int]] = []  # an anchor, and the count when it began
+    heights, count = [0], 0
+    anchored: dict[str | None, tuple[int, int]] = {}
+    for event in yaml.parse(text, _Loader):
+        size, height = 1, 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, count))
+            heights.append(0)
+            anchored[event.anchor] = (0, MOST_DEPTH)  # an alias within itself has no bottom
+        elif isinstance(event, yaml.CollectionEndEvent):
+            (anchor, start), height = open_nodes.pop(), heights.pop() + 1
+            anchored[anchor] = (count - start, height)
+        elif isinstance(event, yaml.AliasEvent):
+            size, height = anchored.get(event.anchor, (1, 0))
+        elif isinstance(event, yaml.ScalarEvent):
+            size = len(event.value) + 1
+            anchored[event.anchor] = (size, 0)
+        count, heights[-1] = count + size, max(heights[-1], height)
+        problem = None
+        if len(open_nodes) + height > MOST_DEPTH:
+            problem = f"nested deeper than the limit of {MOST_DEPTH}"
+        elif count > 2 * MOST_BYTES:
+            problem = f"its aliases expand past the limit of {2 * MOST_BYTES // 1024} KiB"
+        if problem:
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
+
+
+def parse_yaml(text: str, place: str) -> Any:
+    try:
+        _check_extent(text)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = "indent with spaces, not tabs" if "'\\t'" in str(error.problem) else error.problem
+        raise RobustvitError(f"{place}{line}: {problem}") from error
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # tags on bad values
+        raise RobustvitError(f"{place}: {first_line(error)}") from error
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    text = read_text(path, MOST_BYTES)
-    try:
-        depth = 0
-        for event in yaml.parse(text, _Loader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > MOST_DEPTH:
-                raise RobustvitError(f"nested deeper than the limit of {MOST_DEPTH}")
-        content = yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise RobustvitError(f"{path}{line}: {error.problem}") from error
-    except (yaml.YAMLError, ValueError) as error:
-        raise RobustvitError(f"{path}: {first_line(error)}") from error
-    return convert(content, dict, str(path))
+    content = parse_yaml(read_text(path, MOST_BYTES), str(path))
+    return convert({} if content is None else content, dict, str(path))
 
 
 def shipped_names(folder: str) -> list[str]:
@@ -99,7 +136,8 @@ def convert(value: Any, hint: Any, place: str) -> Any:
         return None if value is None else convert(value, options[0], place)
     if origin is Literal:
         if not isinstance(value, str) or value.lower() not in options:
-            raise RobustvitError(f"{place}: {reprlib.repr(value)} is not one of {options}")
+            shown = reprlib.repr(value)
+            raise RobustvitError(f"{place}: {shown} is unknown; {suggestion(shown, options)}")
         return value.lower()
     if origin is tuple:
         items = value if isinstance(value, list | tuple) else [value]
@@ -113,7 +151,8 @@ def convert(value: Any, hint: Any, place: str) -> Any:
         return hint(number)
     if not isinstance(value, origin or hint):
         wanted = {dict: "keys and values", str: "text", bool: "true or false"}[origin or hint]
-        raise RobustvitError(f"{place}: expected {wanted}, found {reprlib.repr(value)}")
+        mend = "; put it in quotes" * (hint is str and isinstance(value, int | float))
+        raise RobustvitError(f"{place}: expected {wanted}, found {reprlib.repr(value)}{mend}")
     return value
 
 

@@ -1,11 +1,14 @@
 import logging
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import processes
 import pytest
+import timm
 import torch
 
 import robustvit
@@ -86,3 +89,43 @@ def launch():
     for process in started:
         process.terminate()
         process.communicate()
+
+
+@pytest.fixture(scope="session")
+def deit():
+    return timm.create_model("deit_tiny_patch16_224").eval()
+
+
+@pytest.fixture
+def no_downloads(monkeypatch):
+    """timm's real architectures, with seeded weights in place of the hub's."""
+    asked, create = [], timm.create_model
+
+    def build(name, pretrained=False, **options):
+        asked.extend([name] * pretrained)
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            return create(name, **options)
+
+    monkeypatch.setattr(timm, "create_model", build)
+    return asked
+
+
+@pytest.fixture
+def fork():
+    """Runs the command line in a process that has its imports done. Its output goes to `log`."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["processes"])
+    started = []
+
+    def start(line, *preparations, log="log", **variables):
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | variables
+        arguments = (line.split(), environment, log, preparations)
+        started.append(context.Process(target=processes.run, args=arguments))
+        started[-1].start()
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.join()

@@ -15,17 +15,18 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import Subset
 from torchvision import datasets
 from toys import picture
 
 from robustvit import RobustvitError
+from robustvit.data.checking import fingerprint
 from robustvit.data.decoding import decode
 from robustvit.data.label_file import read_labels
 from robustvit.data.label_spaces import imagenet_classes, model_labels, placeholders
 from robustvit.data.preprocessing import Preprocessing
 from robustvit.data.sources import Source
-from robustvit.data.stream import fingerprint, load_pixels
+from robustvit.data.stream import load_pixels
 from robustvit.models.architectures import timm_preprocessing
 
 
@@ -156,6 +157,79 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path, labels, delimiter, or
     assert read_labels(tmp_path / "l.csv", NAMES).labels == dict(zip(NAMES, labels, strict=True))
 
 
+@settings(
+    max_examples=150,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(
+    labels=st.lists(st.integers(0, 999), min_size=4, max_size=4),
+    order=st.permutations(range(4)),
+    delimiter=st.sampled_from(",;\t "),
+    name=st.sampled_from(["{}.jpg", "{}.JPG", "val\\{}.jpg", "C:/data/val/{}.jpg", "{}"]),
+    number=st.sampled_from(["{}", "{}.0", "{}.00", '"{}"']),
+    above=st.sampled_from(["", "\ufeff", "file~label\n", "\ufeffLabels~\n~\nImage~Class\n"]),
+    ending=st.sampled_from(["\n", "\r\n", "\r", "~\r\n", "\r\n~\r\n"]),
+)
+def test_no_way_of_saving_a_table_changes_a_label(
+    tmp_path, labels, order, delimiter, name, number, above, ending
+):
+    rows = (f"{name.format(f'img_{at}')}~{number.format(labels[at])}{ending}" for at in order)
+    (tmp_path / "l.csv").write_text((above + "".join(rows)).replace("~", delimiter), newline="")
+    found = read_labels(tmp_path / "l.csv", [f"val/img_{at}.jpg" for at in range(4)])
+    assert found.labels == {f"val/img_{at}.jpg": str(labels[at]) for at in range(4)}
+    assert not found.notes
+
+
+def test_names_that_a_spreadsheet_took_for_numbers_still_find_their_images(tmp_path):
+    (tmp_path / "l.csv").write_text("id,label\n7,cat\n120,dog\n")
+    found = read_labels(tmp_path / "l.csv", ["0007.png", "0120.png"])
+    assert found.labels == {"0007.png": "cat", "0120.png": "dog"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_table_in_another_encoding_is_refused_not_misread(tmp_path, encoding):
+    (tmp_path / "l.csv").write_text("file,label\na1.png,café\n", encoding)
+    with pytest.raises(RobustvitError, match="save it as UTF-8"):
+        read_labels(tmp_path / "l.csv", NAMES)
+
+
+def test_imagenets_flat_validation_folder_as_kaggle_and_caffe_label_it(tmp_path):
+    top = tmp_path / "kaggle"
+    val = top / "ILSVRC/Data/CLS-LOC/val"
+    folders(val.parent / "train", "n01440764", "n01443537")
+    picture(val.parent / "test/ILSVRC2012_test_00000001.JPEG", format="JPEG")
+    for number in (1, 2):
+        picture(val / f"ILSVRC2012_val_0000000{number}.JPEG", format="JPEG")
+    (top / "LOC_train_solution.csv").write_text("ImageId,PredictionString\n")
+    (top / "LOC_val_solution.csv").write_text(
+        "ImageId,PredictionString\n"
+        "ILSVRC2012_val_00000002,n09193705 45 49 499 162 n09193705 2 6 4 3 \n"
+        "ILSVRC2012_val_00000001,n01751748 111 108 441 193 \n"
+    )
+    caffe = tmp_path / "val.txt"
+    caffe.write_text("ILSVRC2012_val_00000001.JPEG 65\nILSVRC2012_val_00000002.JPEG 970\n")
+    for source in (
+        *map(Source, (top, val.parent, val)),
+        Source(val, top / "LOC_val_solution.csv"),
+        Source(val, caffe, label_base=0),
+    ):
+        assert list(labels_of(source).values()) == [65, 970]  # the published first two labels
+
+
+def test_a_stray_file_is_named_and_a_workbook_is_not_passed_over(tmp_path):
+    picture(tmp_path / "d/a.png")
+    picture(tmp_path / "d/b.jpg_large", format="JPEG")
+    (tmp_path / "d/Desktop.ini").touch()
+    (note,) = Source(tmp_path / "d").open(needs_labels=False).notes
+    assert "1 files" in note and "b.jpg_large" in note
+    (tmp_path / "d/answers.xlsx").touch()
+    with pytest.raises(RobustvitError, match=r"answers\.xlsx is a workbook; save .* as CSV"):
+        Source(tmp_path / "d").open(needs_labels=False)
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -256,12 +330,6 @@ def test_an_imagefolder_of_synsets_gets_imagenets_indices(tmp_path):
     assert list(labels_of(Source(Subset(dataset, [1, 0]))).values()) == [999, 281]
 
 
-def test_normalised_tensors_are_refused():
-    images = Source(TensorDataset(torch.randn(3, 3, 8, 8), torch.arange(3))).open()
-    with pytest.raises(RobustvitError, match=r"outside the range \[0,1\]"):
-        fingerprint(images)
-
-
 def test_pictures_decode_as_a_viewer_shows_them(tmp_path):
     def seen(image, name, **options):
         image.save(tmp_path / name, **options)
@@ -273,6 +341,8 @@ def test_pictures_decode_as_a_viewer_shows_them(tmp_path):
     assert seen(Image.new("RGBA", (1, 1), (9, 9, 9, 0)), "alpha.png") == [[[255] * 3]]
     assert seen(Image.new("CMYK", (1, 1), (0, 255, 255, 0)), "cmyk.tiff") == [[[255, 0, 0]]]
     assert seen(Image.new("RGB", (1, 1), "blue").convert("P"), "palette.gif") == [[[0, 0, 255]]]
+    assert seen(Image.new("RGB", (1, 1), "red"), "a.webp", lossless=True) == [[[255, 0, 0]]]
+    assert seen(Image.new("LA", (1, 1), (7, 255)), "grey.png") == [[[7] * 3]]
     exif = Image.Exif()
     exif[0x0112] = 6  # a quarter turn clockwise
     assert seen(Image.fromarray(np.array([[1, 2]], np.uint8)), "turned.png", exif=exif) == [

@@ -7,24 +7,23 @@ import pytest
 import timm
 import torch
 import torchattacks
-from torch import nn
 from torch.utils.data import TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 from toys import (
     CPU,
     Then,
+    cell_rows,
     digit_dataset,
     hard_model,
     held_out_digits,
     linear_problem,
-    outcome_rows,
     run_attack,
     seeded,
+    suite_file,
     verdicts,
 )
 
 import robustvit
-from robustvit import RobustvitError
 from robustvit.attacks.cw import CW
 from robustvit.attacks.fgsm import FGSM
 from robustvit.attacks.pgd import PGD
@@ -33,15 +32,6 @@ from robustvit.engine import runner as runner_module
 from robustvit.engine.rows import FAULTS
 from robustvit.engine.runner import Runner
 from robustvit.models.classifier import Classifier
-
-
-def suite_file(folder, text):
-    (folder / "suite.yaml").write_text(text)
-    return folder / "suite.yaml"
-
-
-def cell_rows(summary, cell):
-    return [row for row in outcome_rows(summary.folder) if row["cell"] == cell]
 
 
 @pytest.mark.parametrize(
@@ -101,54 +91,6 @@ def test_transfer_crafts_once_for_all_targets_and_never_stops_early(tmp_path):
         assert result.correct == (still_right & (target(x).argmax(1) == y)).sum()
 
 
-def test_ten_images_eight_right_four_flipped_is_forty_percent(tmp_path):
-    model = nn.Sequential(nn.Flatten(), nn.Linear(1, 2))
-    model[1].load_state_dict(
-        {"weight": torch.tensor([[-1.0], [1]]), "bias": torch.tensor([0.5, -0.5])}
-    )
-    x = torch.tensor([0.1, 0.2] + [0.55] * 4 + [0.9] * 4).view(10, 1, 1, 1)
-    suite = suite_file(tmp_path, "cells: [{id: a, attack: fgsm, eps: 0.1}]")
-    summary = robustvit.evaluate(model, TensorDataset(x, torch.ones(10).long()), suite)
-    assert [row.accuracy for row in summary.rows] == [80, 40]
-    # Wilson's interval for 4 of 10, from its formula by hand.
-    assert (summary.rows[1].ci_low, summary.rows[1].ci_high) == pytest.approx(
-        (16.818, 68.733), abs=1e-3
-    )
-
-
-def test_images_that_are_all_wrong_finish_and_none_is_robust():
-    model, x, y = linear_problem(5)
-    suites = ["whitebox", "blackbox-query", "autoattack"]
-    summary = robustvit.evaluate(model, TensorDataset(x, (y + 1) % 10), suites)
-    assert summary.complete and {row.correct for row in summary.rows} == {0}
-
-
-def test_budget_zero_equals_clean_accuracy():
-    summary = robustvit.evaluate(hard_model(), digit_dataset(), ["whitebox", "autoattack"], eps=0)
-    assert len({row.correct for row in summary.rows if row.norm != "l2"}) == 1
-
-
-def test_the_callers_module_and_generator_come_back_as_they_were(tmp_path):
-    model = nn.Sequential(
-        nn.BatchNorm2d(1), nn.Dropout(0.5), nn.BatchNorm2d(1), copy.deepcopy(hard_model())
-    ).train()
-    model[2].eval().requires_grad_(False)
-    model[0].weight.grad = torch.ones(1)
-    before = copy.deepcopy(model)
-    suite = suite_file(tmp_path, "cells: [{attack: autoattack, eps: 0.1, steps: 3, queries: 3}]")
-    generator = torch.get_rng_state()
-    with torch.no_grad():
-        summary = robustvit.evaluate(model, digit_dataset(), suite)
-    assert torch.equal(generator, torch.get_rng_state())
-    assert [m.training for m in model.modules()] == [m.training for m in before.modules()]
-    assert [p.requires_grad for p in model.parameters()] == [
-        p.requires_grad for p in before.parameters()
-    ]
-    assert [p.grad is not None for p in model.parameters()] == [True] + [False] * 9
-    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
-    assert summary.rows == robustvit.evaluate(before.eval(), digit_dataset(), suite).rows
-
-
 def test_tf32_is_off_during_a_run_and_back_afterwards():
     seen = set()
     spy = Then(
@@ -160,20 +102,6 @@ def test_tf32_is_off_during_a_run_and_back_afterwards():
         assert (seen, torch.get_float32_matmul_precision()) == ({False}, "high")
     finally:
         torch.set_float32_matmul_precision("highest")
-
-
-def test_one_nan_gradient_is_reported_and_spares_the_others():
-    x, y = held_out_digits(40)
-    x = x.clone()
-    x[3, 0, 0, 0] = 0  # the only zero, where the square root has no gradient
-    model = Then(hard_model(), before=lambda x: x.sqrt() ** 2)
-    summary = robustvit.evaluate(model, TensorDataset(x, y), only="fgsm-4")
-    plain = robustvit.evaluate(hard_model(), TensorDataset(x, y), only="fgsm-4")
-    rows, expected = cell_rows(summary, "fgsm-4"), cell_rows(plain, "fgsm-4")
-    assert expected[3]["robust"]
-    assert [r["robust"] for r in rows] == [r["robust"] and r["index"] != 3 for r in expected]
-    assert [r["error"] for r in rows if r["error"]] == ["gradient not finite"]
-    assert "UNRELIABLE: 1 errors" in (summary.folder / "report.md").read_text()
 
 
 def test_a_model_that_hides_its_gradient_is_never_called_robust():
@@ -209,23 +137,6 @@ def test_a_point_outside_the_bound_is_an_error_not_a_success(transfer):
     found = run_attack(Cheat(eps=0.01), model, x, y, transfer=transfer)
     assert not found.fooled.any()
     assert {FAULTS[fault] for fault in found.fault} == {"point out of bounds"}
-
-
-def test_chance_accuracy_stops_before_any_attack(tmp_path):
-    x, y = held_out_digits(200)
-    shifted = TensorDataset(x, (y + 1) % 10)
-    with pytest.raises(RobustvitError, match=r"about chance.*count from 1.*--allow-chance"):
-        robustvit.evaluate(hard_model(), shifted)
-    assert not (tmp_path / "reports").exists()
-    assert robustvit.evaluate(hard_model(), shifted, allow_chance=True).complete
-
-
-def test_few_classes_run_under_autoattack_and_the_report_says_what_changed(tmp_path):
-    model, x, y = linear_problem(10, classes=3, shape=(1, 5, 9))
-    suite = suite_file(tmp_path, "cells: [{attack: autoattack, eps: 0.01, steps: 5, queries: 5}]")
-    summary = robustvit.evaluate(model, TensorDataset(x, y), suite)
-    report = (summary.folder / "report.md").read_text()
-    assert "2 of the 9 rivals" in report and "margin replaces DLR" in report
 
 
 def test_running_out_of_memory_shrinks_the_batch_and_loses_nothing():

@@ -1,66 +1,29 @@
 """Every kind of target, and surrogates."""
 
-import argparse
-import os
 from pathlib import Path
 
 import pytest
 import timm
 import torch
 from PIL import Image
-from safetensors.torch import save_file
-from toys import Then, digit_dataset, digit_folders, hard_model, outcome_rows, picture, seeded
+from toys import (
+    Then,
+    digit_dataset,
+    digit_folders,
+    hard_model,
+    normalised,
+    outcome_rows,
+    picture,
+    seeded,
+)
 
 import robustvit
 from robustvit import RobustvitError
-from robustvit.data.preprocessing import Preprocessing
-from robustvit.models.architectures import Architecture
-from robustvit.models.checkpoint import Checkpoint
 from robustvit.models.loading import load_all
-from robustvit.models.registry import download_place, named_models
+from robustvit.models.registry import named_models
 from robustvit.results.summary import Summary
 
 X = torch.rand(2, 3, 224, 224, generator=seeded(0))
-
-
-def normalised(x):
-    mean, std = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
-    return (x - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
-
-
-@pytest.fixture(scope="module")
-def deit():
-    return timm.create_model("deit_tiny_patch16_224").eval()
-
-
-@pytest.fixture
-def no_downloads(monkeypatch):
-    """timm's real architectures, with seeded weights in place of the hub's."""
-    asked, create = [], timm.create_model
-
-    def build(name, pretrained=False, **options):
-        asked.extend([name] * pretrained)
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
-            return create(name, **options)
-
-    monkeypatch.setattr(timm, "create_model", build)
-    return asked
-
-
-@pytest.mark.parametrize("layout", ["bare", "safetensors", "deit", "noisy"])
-def test_foreign_weights_give_timms_logits(deit, layout):
-    weights = deit.state_dict()
-    path = Path("w.safetensors" if layout == "safetensors" else "w.pth")
-    content = {
-        "deit": {
-            "model": weights | {"jigsaw.0.bias": torch.ones(3)},
-            "args": argparse.Namespace(lr=1),
-        },
-        "noisy": {"net": {f"module.{key}": value for key, value in weights.items()}},
-    }.get(layout, weights)
-    (save_file if layout == "safetensors" else torch.save)(content, path)
-    assert torch.allclose(robustvit.load(path, arch="deit-tiny")(X), deit(normalised(X)), atol=1e-5)
 
 
 def test_settings_reach_only_the_model_that_they_are_for(deit):
@@ -85,69 +48,13 @@ def test_a_surrogate_keeps_its_own_normalisation_and_must_beat_chance():
         robustvit.evaluate(target, digit_dataset(200), surrogates=guessing, **options)
 
 
-def test_weights_that_do_not_fit_are_named(deit):
-    weights = deit.state_dict()
-    for broken, cause in [
-        ({k: v for k, v in weights.items() if k != "norm.bias"}, "missing: norm.bias"),
-        (weights | {"cls_token": torch.ones(2)}, r"wrong shape: cls_token \(2,\)"),
-        (weights | {"extra": torch.ones(2)}, "unexpected: extra"),
-    ]:
-        torch.save(broken, "w.pth")
-        with pytest.raises(RobustvitError, match=cause):
-            robustvit.load("w.pth", arch="deit-tiny")
-    with pytest.raises(RobustvitError, match="--arch"):
-        robustvit.load("w.pth")
-
-
-def test_loading_runs_no_code():
-    class Trap:
-        def __reduce__(self):
-            return os.mkdir, ("sprung",)
-
-    torch.save({"model": Trap()}, "w.pth")
-    with pytest.raises(RobustvitError, match="could run code"):
-        robustvit.load("w.pth", arch="deit-tiny")
-    assert not Path("sprung").exists()
-    sly = Architecture("resnet18", {"checkpoint_path": "w.pth"})
-    Checkpoint({}, sly, ("a", "b"), Preprocessing()).save(Path("sly.pt"))
-    with pytest.raises(RobustvitError, match="unknown key checkpoint_path"):
-        robustvit.load("sly.pt")
-
-
-def test_a_checkpoint_with_mean_0_and_std_1_reloads_with_identical_logits():
-    architecture = Architecture("resnet18", {"num_classes": 2})
-    network = architecture.build().eval()
-    Checkpoint(network.state_dict(), architecture, ("a", "b"), Preprocessing()).save(Path("c.pt"))
-    assert torch.equal(robustvit.load("c.pt")(X), network(X))
-
-
-def test_a_checkpoint_from_a_later_release_says_so(digits_checkpoint):
-    torch.save(torch.load(digits_checkpoint, weights_only=True) | {"format_version": 2}, "c.pt")
-    with pytest.raises(RobustvitError, match="upgrade robustvit"):
-        robustvit.load("c.pt")
-
-
 def test_every_named_model_is_one_that_timm_knows():
     for entry in named_models().values():
         assert timm.get_pretrained_cfg(entry.timm or entry.arch).num_classes == 1000
 
 
-def test_a_released_checkpoint_says_where_to_put_it_and_then_loads():
-    with pytest.raises(RobustvitError, match=r"drive\.google\.com.*jigsaw-deit-small\.pth"):
-        robustvit.load("jigsaw-deit-small")
-    network = timm.create_model("deit_small_patch16_224").eval()
-    download_place("jigsaw-deit-small").parent.mkdir(parents=True)
-    torch.save(
-        {"model": network.state_dict() | {"jigsaw.4.bias": torch.ones(196)}},
-        download_place("jigsaw-deit-small"),
-    )
-    model = robustvit.load("jigsaw-deit-small")
-    assert torch.allclose(model(X), network(normalised(X)), atol=1e-5)
-    assert model.preprocessing.crop_pct == 0.875
-
-
 def test_a_function_in_the_working_folder_is_a_target(command, tmp_path):
-    (tmp_path / "my_models.py").write_text("from toys import hard_model\n")
+    (tmp_path / "my_models.py").write_text("from toys import normalised, hard_model\n")
     line = "attack --suite clean --target my_models:hard_model --data digits"
     status, _, err = command(line)
     assert status == 1 and "failed on 3×224×224 input" in err

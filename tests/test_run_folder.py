@@ -1,18 +1,12 @@
 """Resuming, extending and sharing a run folder, and saving its images."""
 
-import copy
-import csv
-import json
 import signal
 from pathlib import Path
 
-import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from PIL import Image
-from torch.utils.data import TensorDataset
-from toys import Then, digit_dataset, digit_folders, finish, hard_model, held_out_digits, verdicts
+from toys import Then, digit_dataset, finish, hard_model, verdicts
 
 import robustvit
 from robustvit import RobustvitError
@@ -96,30 +90,6 @@ def test_a_new_cell_or_target_computes_only_what_is_new(digits_checkpoint):
     assert summary.complete and len(summary.rows) == 5
 
 
-def test_other_weights_data_or_settings_are_never_mixed_in(tmp_path):
-    (tmp_path / "a.yaml").write_text("cells: [{id: x, attack: fgsm, eps: 0.1}]")
-    (tmp_path / "b.yaml").write_text("cells: [{id: x, attack: fgsm, eps: 0.2}]")
-    usual = {"model": Then(hard_model()), "data": digit_dataset(), "suite": "a.yaml", "out": "run"}
-    robustvit.evaluate(**usual)
-    before = verdicts(Path("run"))
-    x, y = held_out_digits(40)
-    retrained = Then(copy.deepcopy(hard_model()))
-    retrained.model[1].bias.data[0] += 1e-6
-    for change, reason in [
-        ({"model": retrained}, "other weights"),
-        ({"model": Then(hard_model(), before=torch.sqrt)}, "other outputs"),
-        ({"data": TensorDataset(x * 0.99, y)}, "other images"),
-        ({"data": TensorDataset(x, torch.cat([y[:-1], y[:1]]))}, "other images or labels"),
-        ({"suite": "b.yaml"}, "other parameters for x"),
-        ({"seed": 1}, "another seed"),
-        ({"crop_pct": 0.5}, "other preprocessing"),
-        ({"precision": "bf16"}, "another precision"),
-    ]:
-        with pytest.raises(RobustvitError, match=reason):
-            robustvit.evaluate(**usual | change)
-    assert verdicts(Path("run")) == before
-
-
 def test_the_same_command_finds_its_folder_and_another_gets_its_own(digits_checkpoint):
     folders = [
         robustvit.evaluate(digits_checkpoint, suite="clean", limit=n).folder for n in (20, 20, 21)
@@ -154,32 +124,6 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(command, digits_checkpoint
     assert status == 0
     assert "pgd5-4, pgd7-4, 359 images" in out and "Estimated time" in out
     assert not Path("reports").exists()
-
-
-@pytest.mark.parametrize(
-    "cell",
-    ["{attack: pgd, eps: 0.131, step_size: 0.03}", "{attack: cw, steps: 60, learning_rate: 0.01}"],
-)
-def test_saved_images_stay_in_the_bound_and_score_what_the_export_says(tmp_path, caplog, cell):
-    caplog.set_level("INFO", "robustvit")
-    (tmp_path / "s.yaml").write_text(f"cells: [{cell}]")
-    model = robustvit.load(hard_model(), size=8, channels=1)
-    data = digit_folders(tmp_path / "data", range(1300, 1400))
-    robustvit.evaluate(model, data, "s.yaml", out="run")  # saving must work on a finished run too
-    crafted = robustvit.evaluate(model, data, "s.yaml", out="run", save_adversarial="adv").rows[1]
-    assert "up to about" in caplog.text
-    (folder,) = (path for path in Path("adv").iterdir() if path.is_dir())
-    rescored = robustvit.evaluate(model, "adv", "clean").rows[0]
-    assert rescored.n == 100 and 10 < rescored.accuracy < 90
-    assert rescored.accuracy == json.loads((folder / "top1.json").read_text())["Sequential"]
-    # Whole pixel values cut a budget of 0.131 to 33/255, which spares a few images.
-    assert abs(rescored.accuracy - crafted.accuracy) <= (4 if crafted.eps else 1)
-    for row in csv.DictReader((folder / "labels.csv").open()):
-        source = data / row["label_from_0"] / row["image"].split("-")[1]
-        change = np.asarray(Image.open(folder / row["image"]), int) - np.asarray(
-            Image.open(source), int
-        )
-        assert np.abs(change).max() / 255 <= (crafted.eps or 1)
 
 
 def test_saved_sets_are_never_mixed(digits_checkpoint):

@@ -8,8 +8,11 @@ from io import StringIO
 from pathlib import Path
 
 import pytest
+import yaml
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from toys import Then, digit_dataset, hard_model
+from toys import Then, digit_dataset, digit_folders, hard_model
 
 import robustvit
 from robustvit import RobustvitError
@@ -69,18 +72,103 @@ def test_a_budget_past_the_suites_own_stretches_the_step():
         ("cells: [{attack: pgd}]", "eps is missing"),
         ("cells: [{attack: pgd, eps: 0.1, steps: 0}]", "steps must be 1 or more"),
         ("cells: [{attack: pgd, eps: .nan}]", "not a number"),
-        ("cells: [{attack: pgd, eps: 0.1, eps: 0.2}]", "line 1: a key is repeated"),
+        ("cells: [{attack: pgd, eps: 0.1, eps: 0.2}]", "line 1: the key eps is repeated"),
         ("cells: [{id: a, attack: fgsm, eps: 0.1}, {id: a, attack: cw}]", "already called a"),
         ("cells: " + "[" * 5000, "nested deeper"),
         ("#" * 300_000, "limit of 256 KiB"),
         ("cells: !!python/object/apply:os.getcwd []", "constructor"),
+        ("cells:\n\t- attack: cw", "line 2: indent with spaces"),
+        ("cells: [{attack: cw, steps: 1:30}]", "not a number"),
+        ("cells: [{attack: square, eps: 0.1, score: margn}]", "did you mean margin"),
+        ("cells: &a [*a]", "nested deeper"),
+        ("preprocessing: {crop_pct: 87.5}", "a fraction"),
+        ("# nothing yet", "is empty"),
     ],
-    ids=range(12),
+    ids=range(18),
 )
 def test_a_mistake_in_a_suite_is_named_with_its_place(text, cause):
     Path("s.yaml").write_text(text)
     with pytest.raises(RobustvitError, match=rf"s\.yaml.*{cause}"):
         read_suites(["s.yaml"])
+
+
+def spellings(number):
+    """The ways to type a budget of `number` 255ths."""
+    value = number / 255
+    return [f"{number}/255", f"'{number} / 255'", repr(value), f"{value:.17e}", f"{number}.0/255"]
+
+
+@settings(
+    max_examples=60,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(
+    budgets=st.lists(st.integers(1, 254), min_size=1, max_size=3, unique=True),
+    steps=st.lists(st.integers(1, 200), min_size=1, max_size=3, unique=True),
+    ending=st.sampled_from(["\n", "\r\n", "  \r\n\r\n", " # why\n"]),
+    mark=st.sampled_from(["", "\ufeff", "---\n"]),
+    data=st.data(),
+)
+def test_a_suite_means_the_same_however_it_is_typed(budgets, steps, ending, mark, data):
+    typed = [data.draw(st.sampled_from(spellings(number))) for number in budgets]
+    counts = [data.draw(st.sampled_from(["{}", "{:04d}", "{}.0", "'{}'"])).format(n) for n in steps]
+    lines = ["attack: PGD", f"eps: [{', '.join(typed)}]", f"steps: [{', '.join(counts)}]"]
+    first, *rest = data.draw(st.permutations(lines))
+    text = mark + ending.join(["cells:", f"  - {first}", *(f"    {line}" for line in rest)])
+    Path("s.yaml").write_text(text, newline="")
+    found = sorted((attack.eps, attack.steps) for attack in cells(["s.yaml"]).values())
+    assert found == sorted((number / 255, count) for number in budgets for count in steps)
+
+
+VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-2, 300)
+    | st.floats()
+    | st.sampled_from(["8/255", "1/0", "", "x", "{eps}"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["eps", 1]), inner),
+    max_leaves=3,
+)
+
+
+@settings(
+    max_examples=200,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(
+    attack=st.sampled_from(["pgd", "square", "fast"]),
+    values=st.dictionaries(st.sampled_from(["eps", "steps", "id", "score", 7]), VALUES, max_size=2),
+)
+def test_any_cell_is_either_sound_or_refused_with_its_place(attack, values):
+    cell = {"attack": attack, "eps": 0.1} | values
+    Path("s.yaml").write_text(yaml.safe_dump({"cells": [cell]}, sort_keys=False))
+    try:
+        found = cells(["s.yaml"])
+    except RobustvitError as error:
+        assert str(error).startswith("s.yaml: cells, entry 1")
+    else:
+        assert found and all(0 <= a.eps < 1 and a.effort >= 1 for a in found.values())
+
+
+def test_a_slip_anywhere_is_found_before_any_model_loads(no_downloads):
+    Path("s.yaml").write_text("surrogates: [resnet15]\ntransfer: [{attack: mi, eps: 1e-3}]")
+    for models, suite, cause in [
+        ("deit-tiny", "s.yaml", "surrogates: resnet15 .* did you mean resnet152"),
+        (["deit-tiny", "deit-smal"], "clean", "did you mean deit-small"),
+        (["deit-tiny", "timm:resnet18.nonesuch"], "clean", "timm has no weights"),
+    ]:
+        with pytest.raises(RobustvitError, match=cause):
+            robustvit.evaluate(models, "digits", suite)
+    Path("r.yaml").write_text("base: finetune\ncrop_pct: 87.5")
+    with pytest.raises(RobustvitError, match=r"r\.yaml: crop_pct is a fraction"):
+        robustvit.train(recipe="r.yaml")
+    assert not no_downloads
 
 
 class Cells(HTMLParser):
@@ -107,7 +195,25 @@ def test_names_stay_text_in_every_format(command):
     for page in (Cells(MarkdownIt().enable("table").render(markdown)), Cells(html)):
         assert name in page.texts and not page.tags & {"script", "em", "a", "code"}
     assert {row["target"] for row in csv.DictReader(StringIO(table))} == {f"'{name}"}
-    assert r"\&amp;`\$\%\#\{\textbackslash{}x\}" in latex
+    assert r"\&amp;\textasciigrave{}\$\%\#\{\textbackslash{}x\}" in latex
+
+
+def test_names_of_files_and_classes_stay_text(command, tmp_path):
+    names = [f"=HYPERLINK(1)|<b>*{digit}*[x](y)&lt;" for digit in range(10)]
+    data = digit_folders(tmp_path / "<i>_d_ $x$--", range(1300, 1400), names)
+    for path in list(data.glob("*/*.png")):
+        path.rename(path.with_name(f"<script>é{path.name}"))
+    model = robustvit.load(hard_model(), size=8, channels=1, classes=names).variant(name="a--b")
+    robustvit.evaluate(model, data, only="fgsm*", eps=0.15, out="run", save_adversarial="adv")
+    markdown = MarkdownIt().enable("table").render(Path("run/report.md").read_text())
+    for page in (Cells(markdown), Cells(Path("run/report.html").read_text())):
+        assert set(names) & set(page.texts) and data.name in "".join(page.texts)
+        assert not page.tags & {"script", "em", "a", "b", "i"}
+    (table,) = Path("adv").glob("*/labels.csv")
+    labels = {row["label"] for row in csv.DictReader(table.read_text().splitlines())}
+    assert labels == {f"'{name}" for name in names}
+    assert robustvit.evaluate(model, "adv", "clean").rows[0].n == 100
+    assert "a-{}-b" in command("report run --format latex")[1]
 
 
 def test_targets_stand_side_by_side_with_their_difference(command):
@@ -188,8 +294,3 @@ def test_help_and_list_load_no_heavy_library():
     assert all(
         name in output.stdout for name in ("--surrogate", "paper-replica", "resnet152", "finetune")
     )
-
-
-def test_the_example_run_in_format_1_opens_whole(command):
-    example = Path(__file__).parent.parent / "reports" / "example"
-    assert command("report --format csv", example)[1] == (example / "results.csv").read_text()

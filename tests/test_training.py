@@ -1,9 +1,7 @@
 """The loop's promises: the same weights however a run is cut up, and nothing lost."""
 
 import csv
-import errno
 import math
-import os
 import shutil
 import signal
 import time
@@ -30,7 +28,6 @@ from robustvit.training.objectives import make_objective
 from robustvit.training.optimization import Schedule, make_optimizer
 from robustvit.training.recipe import read_recipe
 from robustvit.training.splits import split_for_training
-from robustvit.training.stepping import Learner
 
 TINY = {"learning_rate": 6e-3, "embed_dim": 32, "depth": 2, "device": "cpu"}
 # Everything that draws random numbers, apart from drop path.
@@ -108,28 +105,6 @@ def test_another_run_never_overwrites_a_checkpoint_and_the_same_one_is_not_redon
     assert Path("ckpt.pt").stat().st_mtime_ns == written
 
 
-@pytest.mark.parametrize("fault", ["NaN", "No space left"])
-def test_a_nan_loss_or_a_full_disk_keeps_the_last_good_checkpoint(monkeypatch, fault):
-    real_step = Learner.step
-
-    def full(descriptor):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    def step(self, number, *rest):
-        if number == 7 and fault == "NaN":
-            self.objective.nets[0].head.weight.data.fill_(torch.nan)
-        elif number == 7:
-            monkeypatch.setattr(os, "fsync", full)
-        return real_step(self, number, *rest)
-
-    monkeypatch.setattr(Learner, "step", step)
-    with pytest.raises(RobustvitError, match=fault):
-        robustvit.train(steps=20, validate_every=5, **TINY)
-    assert saved("ckpt.pt")["training"]["step"] == 5
-    assert robustvit.load("ckpt.pt").unfinished
-    assert not list(Path().glob(".*.tmp"))
-
-
 def test_the_checkpoint_is_chosen_on_validation_images_that_are_not_test_images(tmp_path):
     digit_folders(tmp_path / "d/train", range(300))
     # Wrong on purpose: training makes validation worse, so the best step is not the last.
@@ -147,16 +122,6 @@ def test_the_checkpoint_is_chosen_on_validation_images_that_are_not_test_images(
     parts = split_for_training(Source(tmp_path / "d"))
     assert [len(p) for p in (parts.train, parts.validation, parts.test)] == [270, 30, 100]
     assert not set(parts.train.names) & set(parts.validation.names)
-
-
-def test_numbered_folders_keep_their_meaning_through_training_and_evaluating(tmp_path):
-    names = ("0", "1", "2", "10") + ("x",) * 6
-    for split, rows in (("train", range(600)), ("val", range(600, 800))):
-        shutil.rmtree(digit_folders(tmp_path / "d" / split, rows, names) / "x")
-    assert robustvit.train(tmp_path / "d", recipe="digits", steps=120, **TINY).classes == names[:4]
-    for name in "012":
-        shutil.rmtree(tmp_path / "d/val" / name)
-    assert robustvit.evaluate("ckpt.pt", suite="clean").rows[0].accuracy > 70
 
 
 def test_a_fitting_recipe_is_chosen_and_named(command, tmp_path):

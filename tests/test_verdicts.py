@@ -10,8 +10,6 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from torch import nn
-from torch.utils.data import TensorDataset
 from toys import Then, digit_dataset, hard_model, run_attack
 
 import robustvit
@@ -105,23 +103,6 @@ def test_groups_are_compared_over_their_seeds(command):
     assert float(row["p"]) == pytest.approx(stats.ttest_ind(b, a, equal_var=False).pvalue, rel=1e-3)
     assert "y − x" in command("report run --group x=?1,a3 --group y=?2,b3")[1]
     assert "two or more" in command("report run --group x=a1 --group y=b*")[2]
-
-
-def test_attacks_that_break_images_01_and_12_of_four_leave_a_quarter(tmp_path):
-    (tmp_path / "breakers.py").write_text(
-        "class Break:\n"
-        "    def __init__(self, model, first): self.rows = slice(first, first + 2)\n"
-        "    def __call__(self, x, y): x[self.rows] -= 0.2; return x\n"
-    )
-    Path("s.yaml").write_text("cells: [{attack: 'breakers:Break', eps: 0.2, first: [0, 1]}]")
-    model = Then(nn.Flatten(), lambda x: torch.cat([0.5 - x, x - 0.5], 1))
-    summary = robustvit.evaluate(
-        model, TensorDataset(torch.full((4, 1, 1, 1), 0.6), torch.ones(4).long()), "s.yaml"
-    )
-    assert [(row.accuracy, row.success_rate) for row in summary.rows[1:]] == [(50, 50)] * 2
-    assert [(row.cell, row.accuracy) for row in summary.worst_cases] == [
-        ("worst/white-box-linf-51", 25)
-    ]
 
 
 def flagged(model, suite="audit", **options):

@@ -7,6 +7,7 @@ from itertools import count
 
 import numpy as np
 import pyarrow.parquet as pq
+import timm
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -146,6 +147,12 @@ def digit_folders(root, rows, names=tuple("0123456789")):
     return root
 
 
+def stored_model():
+    network = mlp()
+    network.load_state_dict(torch.load("weights.pt", weights_only=True))
+    return network
+
+
 def mortal_model():
     """weights.pt, in a process that is killed after KILL_AFTER passes if it is KILL_RANK."""
     passes = count()
@@ -157,6 +164,18 @@ def mortal_model():
             os.kill(os.getpid(), getattr(signal, os.environ.get("KILL_WITH", "SIGKILL")))
         return x
 
-    network = mlp()
-    network.load_state_dict(torch.load("weights.pt", weights_only=True))
-    return Then(network, before=tick)
+    return Then(stored_model(), before=tick)
+
+
+def normalised(x):
+    mean, std = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
+    return (x - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
+
+
+def suite_file(folder, text):
+    (folder / "suite.yaml").write_text(text)
+    return folder / "suite.yaml"
+
+
+def cell_rows(summary, cell):
+    return [row for row in outcome_rows(summary.folder) if row["cell"] == cell]

@@ -10,6 +10,7 @@ from robustvit.attacks.base import Subject, WholeBatch
 from robustvit.attacks.geometry import per_image
 from robustvit.attacks.losses import log_odds
 from robustvit.attacks.randomness import noise_like
+from robustvit.data.preprocessing import LARGEST_SMALL_IMAGE
 
 CHOOSING_LAYER = 4  # of 12, from 0
 
@@ -18,7 +19,7 @@ CHOOSING_LAYER = 4  # of 12, from 0
 class PatchFool(WholeBatch):
     name, title, norm = "patch-fool", "Patch-Fool", "patch"
 
-    # By default a fourteenth of the side, as DeiT has, or a quarter for images up to 64 pixels.
+    # By default a fourteenth of the side, as DeiT has, or a quarter for small images.
     patch_size: int | None = None
     steps: int = 250
     # The authors' 0.22 is in normalised units, of which a pixel's range is about 4.4.
@@ -31,7 +32,9 @@ class PatchFool(WholeBatch):
 
     def patch_of(self, size: Sequence[int]) -> tuple[int, int]:
         """It depends on the image alone, so that all targets face the same budget."""
-        height, width = (self.patch_size or max(s // (14 if s > 64 else 4), 1) for s in size)
+        height, width = (
+            self.patch_size or max(s // (14 if s > LARGEST_SMALL_IMAGE else 4), 1) for s in size
+        )
         return height, width
 
     def allows(self, x: Tensor, clean: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import logging
 import signal
 import sys
+import warnings
 from typing import NoReturn
 
 import click
@@ -50,6 +51,7 @@ def main(args: list[str] | None = None) -> None:
     log = logging.getLogger("robustvit")
     log.setLevel(logging.INFO)
     log.handlers, log.propagate = [_AboveTheBar()], False
+    warnings.filterwarnings("ignore", "Image size .* decompression bomb")  # our limit is lower
     # Slurm and torchrun send SIGTERM. Unwinding as for Ctrl-C saves what is finished.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -60,5 +62,7 @@ def main(args: list[str] | None = None) -> None:
         _fail(f"Error: {error.format_message()}", error.exit_code)
     except (RobustvitError, OSError) as error:
         _fail(f"Error: {error}", 1)
+    except MemoryError:
+        _fail("Error: out of memory. What was finished is saved.", 1)
     except click.Abort:
         _fail("Interrupted. Run the same command again to continue.", 130)

@@ -17,7 +17,7 @@ def listing() -> None:
             filter(
                 None,
                 [
-                    entry.timm or "downloaded by hand",
+                    entry.timm or entry.file or "downloaded by hand",
                     f"top-1 {entry.top1}" if entry.top1 else "",
                     entry.about,
                 ],

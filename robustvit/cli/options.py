@@ -22,6 +22,9 @@ def _numbers(context: click.Context, option: click.Parameter, text: str | None) 
     return None if text is None else text.lower().replace("x", ",").split(",")
 
 
+skip_option = click.option(
+    "--skip-unreadable", is_flag=True, help="Leave unreadable images out, by name."
+)
 label_file_options = together(
     click.option("--labels", metavar="FILE", help="A table of image names and labels."),
     click.option(
@@ -36,9 +39,12 @@ selection_options = together(
     click.option("--split", metavar="NAME", help="train, val, test or all.  [default: held-out]"),
     click.option("--limit", type=COUNT, help="A seeded sample across the classes."),
     click.option("--crop-pct", type=float, help="[default: each target's own]"),
+    click.option("--restrict-classes", is_flag=True, help="Only the data's classes compete."),
+    skip_option,
 )
 description_options = together(
-    click.option("--arch", metavar="NAME", help="The architecture of bare weights."),
+    click.option("--arch", metavar="NAME", help="[default: what the file or its tensors say]"),
+    click.option("--weights-key", metavar="KEY", help="One of several networks in a file."),
     click.option("--ema", is_flag=True, help="Use a checkpoint's EMA weights."),
     click.option("--classes", metavar="FILE", help="A model's classes, one on each line."),
     click.option(

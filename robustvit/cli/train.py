@@ -7,6 +7,7 @@ from robustvit.cli import options
 training_options = options.together(
     click.option("--data", metavar="PATH|NAME", help="[default: scikit-learn's digits]"),
     options.label_file_options,
+    options.skip_option,
     click.option("--recipe", metavar="NAME|FILE", help="[default: one that fits the data]"),
     click.option("--arch", metavar="NAME", help="deit-tiny, small-vit, any timm name, …"),
     click.option(
@@ -28,20 +29,15 @@ training_options = options.together(
 
 def as_keywords(fields: tuple[str, ...], **settings: Any) -> dict[str, Any]:
     """The options that were given, with each --set as a keyword of its own."""
-    import yaml
-
-    from robustvit.settings import check_keys
+    from robustvit.settings import check_keys, parse_yaml
     from robustvit.training.recipe import Recipe
 
     changes = {}
     for field in fields:
         name, has_value, text = field.partition("=")
-        try:
-            if not has_value:
-                raise ValueError
-            changes[name.strip().replace("-", "_")] = yaml.safe_load(text)
-        except (yaml.YAMLError, ValueError):
-            raise click.BadParameter(f"{field} is not FIELD=VALUE", param_hint="--set") from None
+        if not has_value:
+            raise click.BadParameter(f"{field} is not FIELD=VALUE", param_hint="--set")
+        changes[name.strip().replace("-", "_")] = parse_yaml(text, f"--set {name}")
     check_keys(changes, Recipe.__dataclass_fields__, "--set")
     given = {key: value for key, value in settings.items() if value is not None}
     if twice := given.keys() & changes.keys():

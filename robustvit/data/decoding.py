@@ -6,8 +6,8 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from robustvit.data.image_set import Raw
-from robustvit.errors import RobustvitError, first_line
+from robustvit.data.image_set import Raw, Unreadable
+from robustvit.errors import first_line
 
 MOST_PIXELS = 80_000_000
 MOST_ASPECT_RATIO = 200
@@ -16,6 +16,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 SUFFIXES = {
     ".jpg",
     ".jpeg",
+    ".jpe",
     ".jfif",
     ".png",
     ".webp",
@@ -44,14 +45,13 @@ def decode(raw: bytes | np.ndarray | Image.Image, name: str, draft: bool = False
             picture.draft(None, (1, 1))
         return _eight_bit(ImageOps.exif_transpose(picture))
     except Image.DecompressionBombError as error:
-        raise RobustvitError(f"{name} is over the limit of {MOST_PIXELS:,} pixels") from error
+        raise Unreadable(f"{name} is over the limit of {MOST_PIXELS:,} pixels") from error
     except UnidentifiedImageError as error:
-        raise RobustvitError(f"{name} is not a readable image; mend or remove it") from error
-    except (OSError, ValueError, SyntaxError, TypeError) as error:
-        cause = first_line(error)
-        raise RobustvitError(
-            f"{name} is not a readable image ({cause}); mend or remove it"
-        ) from error
+        raise Unreadable(f"{name} is not a readable image") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds on damaged files
+        raise Unreadable(f"{name} is not a readable image ({first_line(error)})") from error
 
 
 def shape_of(raw: Raw, name: str) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 from PIL import Image
@@ -17,6 +18,10 @@ Raw = bytes | np.ndarray | Image.Image | Tensor
 
 class Unlabelled(RobustvitError):
     """The images are there, but the labels that were asked for are not."""
+
+
+class Unreadable(RobustvitError):
+    """One image cannot be used. The others may be fine."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +39,13 @@ class ImageSet:
     label_base: int | None = 0
     base_is_stated: bool = False
     from_folders: bool = False
+    # If not, all images are in one nameless class.
+    labelled: bool = True
     notes: tuple[str, ...] = ()
     thread_safe: bool = True
     rows: np.ndarray | None = field(default=None, repr=False)
+    # Of each image's content, once all have been found readable.
+    hashes: np.ndarray | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -45,15 +54,20 @@ class ImageSet:
         try:
             return self.reader(index if self.rows is None else int(self.rows[index]))
         except OSError as error:
-            raise RobustvitError(f"cannot read {self.names[index]}: {error}") from error
+            cause = error.strerror or error
+            raise Unreadable(f"{self.names[index]} does not open ({cause})") from error
 
-    def subset(self, indices: Iterable[int]) -> "ImageSet":
+    def noting(self, *notes: str) -> Self:
+        return replace(self, notes=(*self.notes, *notes))
+
+    def subset(self, indices: Iterable[int]) -> Self:
         chosen = np.array(sorted(indices), dtype=np.int64)
         return replace(
             self,
             names=[self.names[index] for index in chosen],
             targets=self.targets[chosen],
             rows=chosen if self.rows is None else self.rows[chosen],
+            hashes=None if self.hashes is None else self.hashes[chosen],
         )
 
     def spread_order(self, seed: int) -> np.ndarray:
@@ -70,12 +84,12 @@ class ImageSet:
         share = (place + draws(self.classes)[targets]) / counts[targets]
         return by_class[np.argsort(share, kind="stable")]
 
-    def sample(self, count: int | None, seed: int) -> "ImageSet":
+    def sample(self, count: int | None, seed: int) -> Self:
         if count is None or count >= len(self):
             return self
         return self.subset(self.spread_order(seed)[:count])
 
-    def hold_out(self, share: float, most: int) -> tuple["ImageSet", "ImageSet"]:
+    def hold_out(self, share: float, most: int) -> tuple[Self, Self]:
         """The rest, and a held-out part. No seed moves the line, so runs can be compared."""
         if len(self) < 2:
             raise RobustvitError(f"{self.source} has too few images to hold some out")

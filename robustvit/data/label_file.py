@@ -18,8 +18,11 @@ MOST_BYTES = 256 * 1024 * 1024
 LABEL_HEADERS = {
     "truelabel": None,
     "labelfrom0": 0,
+    "cleanpredictionfrom0": 0,
     **dict.fromkeys(("label", "labels", "class", "synset", "wnid", "classname", "category")),
-    **dict.fromkeys(("classid", "classindex", "labelid", "target", "predictionstring")),
+    **dict.fromkeys(
+        ("classid", "classindex", "labelid", "target", "predictionstring", "cleanprediction")
+    ),
 }
 Row = tuple[int, list[str]]
 
@@ -38,6 +41,8 @@ class ImageIndex:
         self._exact, self.example = set(names), names[0]
         self._endings: dict[str, list[str]] = defaultdict(list)
         self._whole: dict[str, list[str]] = defaultdict(list)
+        # A spreadsheet drops the leading zeros of a name such as 000123.
+        self._numbers: dict[str, list[str]] = defaultdict(list)
         for name in names:
             parts = self._parts(name)
             self._whole["/".join(parts)].append(name)
@@ -45,6 +50,8 @@ class ImageIndex:
                 ending = "/".join(parts[start:])
                 self._endings[ending].append(name)
                 self._endings[ending.rpartition(".")[0]].append(name)
+            if (stem := parts[-1].rpartition(".")[0]).isdecimal():
+                self._numbers[stem.lstrip("0")].append(name)
 
     @staticmethod
     def _parts(path: str) -> list[str]:
@@ -55,12 +62,20 @@ class ImageIndex:
             return [cell]
         parts = self._parts(cell)
         longer = ("/".join(parts[start:]) for start in range(1, len(parts)))
-        return self._endings.get("/".join(parts)) or next(
-            (self._whole[path] for path in longer if path in self._whole), []
+        return (
+            self._endings.get("/".join(parts))
+            or (self._numbers.get(cell.lstrip("0"), []) if cell.isdecimal() else [])
+            or next((self._whole[path] for path in longer if path in self._whole), [])
         )
 
 
+def is_workbook(path: Path) -> bool:
+    return path.suffix.lower() in (".xlsx", ".xls", ".ods")
+
+
 def read_labels(path: Path, names: Sequence[str], column: str | None = None) -> Labels:
+    if is_workbook(path):
+        raise RobustvitError(f"{path} is a workbook; save its labels as CSV UTF-8")
     text, images = read_text(path, MOST_BYTES), ImageIndex(names)
     delimiter, name_at = _layout(path, text, images)
     rows = [row for row in _rows(path, text, delimiter) if any(row[1])]
@@ -74,7 +89,7 @@ def read_labels(path: Path, names: Sequence[str], column: str | None = None) -> 
     for line, cells in rows[header_at + 1 :]:
         name, label = _cell(cells, name_at), _cell(cells, label_at)
         if delimiter == " " and not header:
-            label = " ".join(cells[label_at:]) if label_at > name_at else label
+            label = " ".join(filter(None, cells[label_at:])) if label_at > name_at else label
         matches = images.find(name)
         if not matches:
             absent += [name] if name and label and _plain(label) != title else []
@@ -99,6 +114,8 @@ def read_labels(path: Path, names: Sequence[str], column: str | None = None) -> 
     if unlabelled := [name for name in names if name not in labels]:
         examples = some_of(unlabelled, 3)
         notes.append(f"Left out: {len(unlabelled)} images not in {path.name} ({examples}).")
+    if title.startswith("cleanprediction"):
+        notes.append(f"The labels of {path.name} are a model's clean predictions, not true ones.")
     is_nips_2017 = title == "truelabel" and "imageid" in header
     return Labels(labels, 1 if is_nips_2017 else LABEL_HEADERS.get(title), tuple(notes))
 

@@ -65,6 +65,13 @@ def _match(
 
     if all_numbers and not all(name.isdecimal() for name in classes):
         return _by_number(images, present, len(classes), model)
+    # `--classes` can give the data's own numbers in the order of the outputs.
+    if (
+        images.numbered
+        and distinct_names
+        and set(classes) == set(map(str, range(len(images.classes))))
+    ):
+        return {name: exact[str(number)] for number, name in enumerate(images.classes)}
     # Bare indices, or all of ImageNet under names that the source has spelt in its own way.
     if (is_placeholder(images.classes) and len(images.classes) <= len(classes)) or (
         images.numbered and len(images.classes) == 1000 and classes == imagenet_classes()

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +15,7 @@ from robustvit.data.image_set import ImageSet, Unlabelled, index_classes
 from robustvit.errors import RobustvitError, first_line, suggestion
 from robustvit.files import cache_folder, digest, replacing
 
-# As the label column: put every image in one class.
-NO_LABELS = "(none)"
+LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "wnid", "synset", "category")
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ def open_parquet(files: Sequence[Path], source: Path, split: str, column: str | 
             with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
                 image_column, label_column = _columns(path, file.schema_arrow, column)
                 class_lists.add(_class_names(file.schema_arrow, label_column))
-                values = [0] * file.metadata.num_rows
-                if label_column != NO_LABELS:
+                values: list[Any] = [""] * file.metadata.num_rows
+                if label_column:
                     values = file.read([label_column])[label_column].to_pylist()
                 pack = _unpack(path, file, image_column)
         except pa.ArrowException as error:
@@ -68,7 +68,12 @@ def open_parquet(files: Sequence[Path], source: Path, split: str, column: str | 
             raise RobustvitError(f"{source} has labels outside its {len(classes)} classes")
         return ImageSet(str(source), names, classes, np.array(labels), reader, split, numbered=True)
     classes, targets = index_classes([str(label) for label in labels])
-    return ImageSet(str(source), names, classes, targets, reader, split, label_base=None)
+    if "" in classes and len(classes) > 1:
+        raise RobustvitError(f"{source} has rows without a label")
+    labelled = classes != ("",)
+    return ImageSet(
+        str(source), names, classes, targets, reader, split, label_base=None, labelled=labelled
+    )
 
 
 def _columns(path: Path, schema: pa.Schema, wanted: str | None) -> tuple[str, str]:
@@ -81,14 +86,14 @@ def _columns(path: Path, schema: pa.Schema, wanted: str | None) -> tuple[str, st
     ]
     if len(images) != 1:
         raise RobustvitError(f"{path} needs one column of encoded images, and has {len(images)}")
-    if wanted == NO_LABELS:
-        return images[0], wanted
     others = {name.lower(): name for name in schema.names if name != images[0]}
-    for name in [wanted] if wanted else ["label", "labels", "fine_label", "class", "target"]:
+    for name in [wanted] if wanted else LABEL_COLUMNS:
         if name.lower() in others:
             return images[0], others[name.lower()]
-    hint = suggestion(wanted or "label", others.values()) if others else "it has only images"
-    raise Unlabelled(f"{path} has no column {wanted or 'label'} (--label-column); {hint}")
+    if not wanted:
+        return images[0], ""
+    hint = suggestion(wanted, others.values()) if others else "it has only images"
+    raise Unlabelled(f"{path} has no column {wanted} (--label-column); {hint}")
 
 
 def _class_names(schema: pa.Schema, column: str) -> tuple[str, ...]:

@@ -14,6 +14,9 @@ from robustvit.data.decoding import decode
 from robustvit.data.image_set import Raw
 from robustvit.errors import RobustvitError
 
+# Up to this side, ImageNet's backbones would see mostly interpolation.
+LARGEST_SMALL_IMAGE = 64
+
 
 @dataclass(frozen=True)
 class Preprocessing:

@@ -49,11 +49,12 @@ def _lines(path: Path) -> list[str]:
 
 def _animals(folder: Path, root: Path, split: str) -> ImageSet:
     labels = {}
-    for name in list_images(folder, root):
+    names, notes = list_images(folder, root)
+    for name in names:
         if not (found := ANIMAL_NAME.match(Path(name).name)):
             raise RobustvitError(f"{root / name}: Animal-10N's names start with <label>_img")
         labels[name] = found[1]
-    return labelled_files(root, labels, split=split)
+    return labelled_files(root, labels, split=split, notes=notes)
 
 
 def _noisy_food(root: Path) -> ImageSet:

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from robustvit.data.folders import is_litter, labelled_files, list_images, open_folder, subfolders
+from robustvit.data.folders import is_litter, open_folder, subfolders
 from robustvit.data.image_set import ImageSet, Splits, Unlabelled
 from robustvit.data.named import NAMES, open_named
-from robustvit.data.parquet import NO_LABELS, open_parquet
+from robustvit.data.parquet import open_parquet
 from robustvit.data.published import find_layout
 from robustvit.data.torch_dataset import open_dataset
 from robustvit.errors import RobustvitError, some_of
@@ -20,6 +20,7 @@ SPLIT_OF = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "clean_val"), "val"),
     **dict.fromkeys(("test", "testing", "clean_test"), "test"),
 }
+KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
 # Marks a folder that `--save-adversarial` wrote.
 EXPORT_INDEX = "adversarial.json"
 
@@ -39,7 +40,7 @@ class Source:
         """Openers for train, val and test, or for `all` when the data is not divided."""
         return {name: partial(self._open, opener) for name, opener in self._openers().items()}
 
-    def open(self, split: str | None = None) -> ImageSet:
+    def open(self, split: str | None = None, needs_labels: bool = True) -> ImageSet:
         """That split; by default the one on which results are reported."""
         splits = self.splits()
         if split is None:
@@ -47,19 +48,13 @@ class Source:
         split = SPLIT_OF.get(split.lower(), split)
         if split not in splits:
             raise RobustvitError(f"{self.data} has no split {split}, only {some_of(splits)}")
-        return splits[split]()
-
-    def labels_optional(self) -> "Source":
-        """For a task that needs no labels. If there are some, they still decide the splits."""
-        try:
-            self.open("train" if "train" in self.splits() else None)
-            return self
-        except Unlabelled:
-            root = Path(self.data).expanduser()
-        if _parquet_files(root):
-            return replace(self, label_column=NO_LABELS)
-        names = list_images(_split_folders(root, None).get("train", root), root)
-        return Source(labelled_files(root, dict.fromkeys(names, "image")))
+        images = splits[split]()
+        if not images.labelled and (needs_labels or self.label_base is not None):
+            part = "" if split == "all" else f" for its {split} split"
+            raise Unlabelled(
+                f"{self.data} has no labels{part}; give class folders, --labels or --label-column"
+            )
+        return images
 
     def record(self) -> dict[str, Any] | None:
         """What a checkpoint stores to find this data again, from any working folder."""
@@ -85,8 +80,6 @@ class Source:
         return replace(images, label_base=self.label_base, base_is_stated=True)
 
     def _openers(self) -> Splits:
-        if isinstance(self.data, ImageSet):
-            return {"all": lambda: self.data}
         if not isinstance(self.data, str | Path):
             return {"all": partial(open_dataset, self.data)}
         if self.is_named:
@@ -124,6 +117,8 @@ class Source:
 
 
 def _split_folders(root: Path, labels: Path | None) -> dict[str, Path]:
+    if (root / KAGGLE_IMAGES).is_dir():
+        root /= KAGGLE_IMAGES
     folders = subfolders(root)
     # An unpacked archive is one folder with everything inside it.
     is_wrapper = len(folders) == 1 and folders[0].name.lower() not in SPLIT_OF
@@ -154,11 +149,7 @@ def _parquet_files(root: Path) -> dict[str, list[Path]]:
     by_split: dict[str, list[Path]] = {}
     # A hub snapshot keeps them one level down. Many folders are classes, not worth searching.
     for folder in [root, *folders] if len(folders) <= 8 else [root]:
-        for path in sorted(
-            folder.glob(
-                "*.parquet",
-            )
-        ):
+        for path in sorted(folder.glob("*.parquet")):
             words = re.split(r"[^a-z]+", path.relative_to(root).as_posix().lower())
             split = next((SPLIT_OF[word] for word in reversed(words) if word in SPLIT_OF), "all")
             if not is_litter(path.name):

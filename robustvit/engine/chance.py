@@ -1,4 +1,4 @@
-"""Stop before any attack if a model does no better than guessing."""
+"""Stop before any attack if a model's outputs do not mean what the labels do."""
 
 from collections.abc import Iterable
 
@@ -7,21 +7,40 @@ import torch
 from scipy.special import bdtrc
 
 from robustvit.data.image_set import ImageSet
-from robustvit.data.label_spaces import model_labels
+from robustvit.data.label_spaces import is_placeholder
 from robustvit.data.stream import load_pixels
 from robustvit.engine.rows import is_correct
 from robustvit.engine.runner import Runner
-from robustvit.errors import RobustvitError
-from robustvit.results.statistics import interval
+from robustvit.errors import RobustvitError, some_of
+from robustvit.results.statistics import interval, sign_test
 
 MOST_IMAGES = 256
 
 
 def check_accuracy(runners: Iterable[Runner], images: ImageSet, allow_chance: bool) -> None:
     for runner in runners:
-        labels = model_labels(images, runner.classes, runner.model.name)
-        if not allow_chance:
+        labels = runner.labels(images)
+        if labels is not None and not allow_chance:
+            _refuse_text_order(runner, images, labels)
             _refuse_chance_accuracy(runner, images, labels)
+
+
+def _refuse_text_order(runner: Runner, images: ImageSet, labels: np.ndarray) -> None:
+    """ImageFolder puts folder 10 before 2. Classes 0 and 1 stay right, which is above chance."""
+    if not is_placeholder(runner.classes) or len(runner.classes) <= 10:
+        return
+    order = images.spread_order(seed=0)[: MOST_IMAGES // 4]
+    pixels = load_pixels(images, order, runner.model.preprocessing).to(runner.device)
+    output = runner.verdicts(pixels).argmax(1).cpu().numpy()
+    as_text = np.array(sorted(range(len(runner.classes)), key=str))
+    by_number, by_text = output == labels[order], as_text[output] == labels[order]
+    wins, losses = int((by_text & ~by_number).sum()), int((by_number & ~by_text).sum())
+    if wins > losses and sign_test(wins, losses) < 1e-3:
+        raise RobustvitError(
+            f"{runner.model.name} gets {by_number.sum()} of {len(order)} clean images right, but "
+            f"{by_text.sum()} if its outputs are the classes {some_of(as_text, 4)}, sorted as "
+            "text. Name them in that order with --classes FILE; --allow-chance goes on anyway"
+        )
 
 
 def _refuse_chance_accuracy(runner: Runner, images: ImageSet, labels: np.ndarray) -> None:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +13,14 @@ from torch import Tensor
 
 from robustvit.attacks.base import Attack
 from robustvit.attacks.geometry import length, per_image
+from robustvit.data.folders import FileReader
 from robustvit.data.image_set import ImageSet
-from robustvit.data.label_spaces import is_placeholder, model_labels
-from robustvit.data.sources import EXPORT_INDEX, Source
-from robustvit.data.stream import chunks
+from robustvit.data.label_spaces import is_placeholder
+from robustvit.data.sources import EXPORT_INDEX
 from robustvit.engine.jobs import Work
 from robustvit.engine.rows import Found, is_correct
 from robustvit.engine.runner import Runner
+from robustvit.engine.scoring import top1_and_top5
 from robustvit.errors import RobustvitError
 from robustvit.files import as_spreadsheet_text, replacing, write_table, write_text
 
@@ -94,27 +96,27 @@ class Export:
                 with replacing(self.folder(name) / self.file_name(index)) as stream:
                     Image.fromarray(pixels).save(stream, "PNG", compress_level=1)
 
-    def finish(self, name: str, targets: Sequence[Runner]) -> dict[str, float]:
+    def finish(
+        self, name: str, targets: Sequence[Runner], labels: Sequence[np.ndarray]
+    ) -> dict[str, float]:
         """Label a complete set, then score it from its files as a later run would."""
-        classes = targets[0].classes
-        labels = model_labels(self.images, classes, targets[0].model.name)
-        if is_placeholder(classes):
-            column, texts = "label_from_0", [str(label) for label in labels]
-        else:
-            column, texts = "label", [as_spreadsheet_text(classes[label]) for label in labels]
-        rows = [{"image": self.file_name(at), column: text} for at, text in enumerate(texts)]
+        first, column = targets[0], "label" if self.images.labelled else "clean_prediction"
+        texts = [first.classes[label] for label in labels[0]]
+        if is_placeholder(first.all_classes):
+            column, texts = f"{column}_from_0", [text.removeprefix("#") for text in texts]
+        files = [self.file_name(at) for at in range(len(self.images))]
+        rows = [
+            {"image": file, column: as_spreadsheet_text(text)}
+            for file, text in zip(files, texts, strict=True)
+        ]
         write_table(self.folder(name) / "labels.csv", rows)
 
-        saved, scores = Source(self.folder(name)).open(), {}
-        for runner in targets:
-            wanted = torch.from_numpy(model_labels(saved, runner.classes, runner.model.name))
-            parts = chunks(
-                saved, np.arange(len(saved)), runner.model.preprocessing, runner.batch_size
-            )
-            correct = sum(
-                int(is_correct(runner.verdicts(pixels.to(runner.device)).cpu(), wanted[part]).sum())
-                for part, pixels in parts
-            )
-            scores[runner.model.name] = 100 * correct / len(saved)
+        saved = replace(
+            self.images, names=files, reader=FileReader(self.folder(name), files), rows=None
+        )
+        scores = {
+            runner.model.name: top1_and_top5(runner, saved, wanted)[0]
+            for runner, wanted in zip(targets, labels, strict=True)
+        }
         write_text(self.folder(name) / "top1.json", json.dumps(scores, indent=2))
         return scores

@@ -1,5 +1,6 @@
 """Carry out one job on one chunk, and turn what it finds into outcomes."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -57,7 +58,8 @@ class Work:
         runner, rows = self.source.runner, self.source.rows.only(chosen)
         transfer = self.job.surrogate is not None
         stream = search(self.job.attack, runner, rows, precision, transfer)
-        for found in regrouped(stream, runner.batch_size):
+        # A direct verdict is final, and in a slow attack the next may be minutes away.
+        for found in regrouped(stream, runner.batch_size, math.inf if transfer else 1.0):
             outcomes = list(self._transferred(found) if transfer else self._direct(found))
             for batch in outcomes:
                 batch.columns["precision"] = np.full(len(found), precision)

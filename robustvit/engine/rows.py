@@ -1,5 +1,7 @@
 """What goes into an attack, and what comes out."""
 
+import math
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -42,19 +44,26 @@ def is_usable(logits: Tensor) -> Tensor:
     return logits.amax(1).isfinite()
 
 
-def clean_pass(runner: Runner, clean: Tensor, label: Tensor, key: Tensor, gradient: bool) -> Rows:
-    """One fp32 pass serves the clean cell and the first step of FGSM, BIM and MI."""
-    everything = torch.arange(len(clean), device=clean.device)
-    if not gradient:
-        return Rows(clean, label, key, runner.verdicts(clean), None, everything)
-    logits, gradients = [], torch.empty_like(clean)
-    for part in everything.split(runner.batch_size):
-        x = clean[part].requires_grad_()
-        with torch.enable_grad():
-            output = runner(x, eager=True)
-            gradients[part] = runner.gradient(log_odds(output, label[part]), x)
-        logits.append(output.detach())
-    return Rows(clean, label, key, torch.cat(logits), gradients, everything)
+def clean_pass(
+    runner: Runner, clean: Tensor, label: Tensor | None, key: Tensor, gradient: bool
+) -> Rows:
+    """One fp32 pass serves the clean cell and the first step of FGSM, BIM and MI.
+
+    Without labels, the model's own predictions take their place.
+    """
+    everything, gradients = torch.arange(len(clean), device=clean.device), None
+    if gradient:
+        outputs, gradients = [], torch.empty_like(clean)
+        for part in everything.split(runner.batch_size):
+            x = clean[part].requires_grad_()
+            with torch.enable_grad():
+                output = runner(x, eager=True)
+                loss = log_odds(output, output.argmax(1) if label is None else label[part])
+                gradients[part] = runner.gradient(loss, x)
+            outputs.append(output.detach())
+    logits = torch.cat(outputs) if gradient else runner.verdicts(clean)
+    label = logits.argmax(1) if label is None else label
+    return Rows(clean, label, key, logits, gradients, everything)
 
 
 @dataclass(frozen=True)
@@ -75,19 +84,24 @@ class Found:
         return Found(*(values[which] for values in vars(self).values()))
 
 
-def regrouped(stream: Iterable[Found], size: int) -> Iterator[Found]:
-    """Images finish a few at a time. A model scores them better in whole batches."""
+def regrouped(stream: Iterable[Found], size: int, patience: float = math.inf) -> Iterator[Found]:
+    """Images finish a few at a time. A model scores them better in whole batches.
+
+    After `patience` seconds, what has come goes on without waiting for a batch to fill.
+    """
     waiting: list[Found] = []
+    last = time.monotonic()
 
     def joined() -> Found:
         return Found(*map(torch.cat, zip(*(vars(f).values() for f in waiting), strict=True)))
 
     for found in stream:
         waiting.append(found)
-        while sum(map(len, waiting)) >= size:
+        while sum(map(len, waiting)) >= (1 if time.monotonic() - last > patience else size):
             together = joined()
             order = torch.arange(len(together), device=together.row.device)
             waiting = [together[order[size:]]]
             yield together[order[:size]]
+            last = time.monotonic()
     if sum(map(len, waiting)):
         yield joined()

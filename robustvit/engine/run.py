@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from robustvit.attacks.randomness import key_of
-from robustvit.data.image_set import ImageSet
-from robustvit.data.label_spaces import model_labels
+from robustvit.data.image_set import ImageSet, Unreadable
 from robustvit.data.stream import chunks
 from robustvit.devices import is_out_of_memory, rank_and_world
 from robustvit.engine.examples import ExamplePicker
@@ -92,7 +91,9 @@ class Run:
         self.images, self.ledger, self.seed, self.export = images, ledger, seed, export
         self.groups = list(_groups(jobs, targets, surrogates))
         self.runners = [*targets, *surrogates.values()]
-        self.labels = {r: model_labels(images, r.classes, r.model.name) for r in self.runners}
+        self.labels = {runner: runner.labels(images) for runner in self.runners}
+        # Images that were sound when the run began. The others go on without them.
+        self.unreadable: list[Unreadable] = []
         rank, world = rank_and_world()
         self.leads, self.examples = rank == 0, ExamplePicker(ledger.folder, images.names)
         self.mine = np.arange(len(images)) % world == rank
@@ -134,7 +135,9 @@ class Run:
             lacking = [*map(self.pending_clean, group.targets), *map(self.pending, group.tasks)]
             wanted = np.flatnonzero(np.any(lacking, axis=0))
             geometry = group.targets[0].model.preprocessing
-            for index, pixels in chunks(self.images, wanted, geometry, group.chunk_size):
+            for index, pixels in chunks(
+                self.images, wanted, geometry, group.chunk_size, self.unreadable
+            ):
                 # The ledger knows what is done, so starting a chunk again loses nothing.
                 while len(index):
                     size = group.chunk_size
@@ -180,7 +183,8 @@ class Run:
 
         def see(runner: Runner) -> Seen:
             if runner not in seen:
-                label = torch.from_numpy(self.labels[runner][index]).to(device)
+                labels = self.labels[runner]
+                label = None if labels is None else torch.from_numpy(labels[index]).to(device)
                 gradient = any(t.source is runner and t.job.starts_clean for t in tasks)
                 seen[runner] = Seen(runner, clean_pass(runner, clean, label, key, gradient), index)
             return seen[runner]

@@ -5,10 +5,12 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from robustvit.data.label_spaces import classes_for
+from robustvit.data.image_set import ImageSet
+from robustvit.data.label_spaces import classes_for, model_labels
 from robustvit.devices import is_out_of_memory
 from robustvit.engine.row_by_row import MOST_THREADS, RowByRow
 from robustvit.errors import RobustvitError, first_line
@@ -59,7 +61,9 @@ class Runner:
         probe = torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(device)
         output, activation_bytes = self._probe(probe)
         self.signature: list[float] = output[0, :8].nan_to_num().tolist()
-        self.classes = model.classes or classes_for(output.shape[1])
+        self.classes = self.all_classes = model.classes or classes_for(output.shape[1])
+        # The outputs that compete, if not all do. `classes` then names only these.
+        self.kept: Tensor | None = None
         if len(self.classes) != output.shape[1]:
             counts = f"{output.shape[1]} outputs, but {len(self.classes)} classes are named"
             raise RobustvitError(f"{model.name} has {counts}")
@@ -88,6 +92,27 @@ class Runner:
     def is_known(self) -> bool:
         """An unaltered network of a kind whose insides we may reach into."""
         return self._parts is not None
+
+    def restrict_to(self, images: ImageSet) -> None:
+        """From now on, only the classes that these images have are the model's outputs."""
+        if not images.labelled:
+            raise RobustvitError(f"--restrict-classes needs labels, and {images.source} has none")
+        kept = np.unique(model_labels(images, self.all_classes, self.model.name))
+        if len(kept) < 2:
+            raise RobustvitError(f"--restrict-classes: {images.source} has only one class")
+        if len(kept) < len(self.all_classes):
+            self.kept = torch.from_numpy(kept).to(self.device)
+            self.classes = tuple(self.all_classes[at] for at in kept)
+
+    def labels(self, images: ImageSet) -> np.ndarray | None:
+        """Each image's place among `classes`, or None if its clean prediction has to serve."""
+        if not images.labelled:
+            return None
+        labels = model_labels(images, self.all_classes, self.model.name)
+        return labels if self.kept is None else np.searchsorted(self.kept.cpu().numpy(), labels)
+
+    def competing(self, outputs: Tensor) -> Tensor:
+        return outputs if self.kept is None else outputs[:, self.kept]
 
     def _probe(self, probe: Tensor) -> tuple[Tensor, int]:
         sizes = [8 * probe.nbytes]  # what an attack itself keeps for a row
@@ -163,7 +188,7 @@ class Runner:
         reduced = precision != "fp32"
         with torch.autocast(self.device.type, DTYPES[precision]) if reduced else nullcontext():
             output = body(x)
-        output = output.float() if head is None else head(output.float())
+        output = self.competing(output.float() if head is None else head(output.float()))
         if self.ending is None:
             return output
         # For a softmax this gives the logits up to a shift, which no loss notices.

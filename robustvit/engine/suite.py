@@ -66,7 +66,9 @@ def _matches(cell_id: str, pattern: str) -> bool:
 
 
 def read_suite_file(path: Path) -> SuiteFile:
-    suite = build(SuiteFile, read_yaml(path), str(path))
+    if not (values := read_yaml(path)):
+        raise RobustvitError(f"{path} is empty")
+    suite = build(SuiteFile, values, str(path))
     for key in ("preprocessing", "surrogate_preprocessing"):
         build(Preprocessing, getattr(suite, key), f"{path}: {key}")
     return suite
@@ -117,7 +119,7 @@ def _expand(entry: dict[str, Any], eps: list[Any], place: str) -> Iterator[Cell]
     template = convert(values.pop("id", name.rpartition(":")[2].lower()), str, f"{place}: id")
     named = set() if "id" in entry else {"eps"} & set(values)
     # A cell without a bound, as the audit has, stays so.
-    if eps and "eps" in values and values["eps"] != "255/255":
+    if eps and "eps" in values and not _is_whole_range(values["eps"], place):
         place += ", with --eps"
         values["eps"] = eps
         named.add("eps")
@@ -145,6 +147,11 @@ def _expand(entry: dict[str, Any], eps: list[Any], place: str) -> Iterator[Cell]
         if "{" in cell_id or "/" in cell_id:
             raise RobustvitError(f"{place}: id {cell_id} has a slash or an unknown {{parameter}}")
         yield Cell(cell_id, attack)
+
+
+def _is_whole_range(eps: Any, place: str) -> bool:
+    # Only a fraction can say so in L∞, and a bare 1 is an ordinary budget in L2.
+    return isinstance(eps, str) and "/" in eps and convert(eps, float, f"{place}: eps") == 1
 
 
 def _stretched(attack: Attack, own_budget: Any, place: str) -> Attack:

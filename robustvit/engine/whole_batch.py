@@ -47,7 +47,8 @@ class Lent(nn.Module):
         if not (self.runner.is_known and attends_to(network, patch)):
             return self(x), []
         self.runner.forward_passes += len(x)
-        return logits_and_attention(network, self.runner.model.normalize(self._watched(x)))
+        logits, paid = logits_and_attention(network, self.runner.model.normalize(self._watched(x)))
+        return self.runner.competing(logits), paid
 
     def gradient_fault(self) -> int:
         """Which image it belongs to is unknown, so it taints every survivor of the batch."""

@@ -1,22 +1,23 @@
 """Clean top-1 and top-5 for several models on several sets (the paper's Table 1)."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-
-from robustvit.data.label_spaces import model_labels
+from robustvit.data.checking import checked
+from robustvit.data.image_set import ImageSet
 from robustvit.data.sources import Source
-from robustvit.data.stream import chunks
 from robustvit.devices import choose_device, measuring_on
-from robustvit.engine.rows import is_correct, is_usable
 from robustvit.engine.runner import Runner, borrowed
+from robustvit.engine.scoring import top1_and_top5
+from robustvit.evaluation.record import restriction_notes
 from robustvit.evaluation.subject import choose_images
 from robustvit.models.description import describe
 from robustvit.models.loading import Model, load_all
-from robustvit.progress import progress_bar
+from robustvit.progress import Advance, progress_bar
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ def clean_accuracies(
     *,
     split: str | None = None,
     limit: int | None = None,
+    skip_unreadable: bool = False,
+    restrict_classes: bool = False,
     seed: int = 0,
     crop_pct: float | None = None,
     batch_size: int | None = None,
@@ -45,28 +48,28 @@ def clean_accuracies(
     where = choose_device(device)
     crop = {} if crop_pct is None else {"crop_pct": crop_pct}
     targets = [target.variant(crop) for target in load_all(models, describe(description))]
-    sets = [choose_images(source, split, targets).sample(limit, seed) for source in sources]
+    available = [choose_images(source, split, targets) for source in sources]
+    sets = [checked(images.sample(limit, seed), skip_unreadable) for images in available]
     with progress_bar(len(targets) * sum(map(len, sets)), progress) as advance, measuring_on(where):
         for target in targets:
+            log.info("%s", target.account)
             with borrowed(target, where):
-                runner = Runner(target, where, batch_size)
-                for images in sets:
-                    labels = torch.from_numpy(model_labels(images, runner.classes, target.name))
-                    first = among_five = 0
-                    everything = np.arange(len(images))
-                    for rows, x in chunks(
-                        images, everything, target.preprocessing, 4 * runner.batch_size
-                    ):
-                        logits, label = runner.verdicts(x.to(where)).cpu(), labels[rows]
-                        best = logits.topk(min(5, logits.shape[1])).indices
-                        first += int(is_correct(logits, label).sum())
-                        among_five += int(
-                            ((best == label[:, None]).any(1) & is_usable(logits)).sum()
-                        )
-                        advance(len(rows), target.name)
-                    n = len(images)
-                    name = images.source + ("" if images.split == "all" else f" ({images.split})")
-                    top5 = 100 * among_five / n if len(runner.classes) > 5 else None
-                    yield Accuracy(
-                        target.name, name, n, 100 * first / n, top5, (*images.notes, *target.notes)
-                    )
+                for images, whole in zip(sets, available, strict=True):
+                    runner = Runner(target, where, batch_size)
+                    if restrict_classes:
+                        runner.restrict_to(whole)
+                    yield _accuracy(runner, images, advance)
+
+
+def _accuracy(runner: Runner, images: ImageSet, advance: Advance) -> Accuracy:
+    model, labels = runner.model, runner.labels(images)
+    assert labels is not None
+    top1, top5 = top1_and_top5(runner, images, labels, lambda count: advance(count, model.name))
+    return Accuracy(
+        model.name,
+        images.source + ("" if images.split == "all" else f" ({images.split})"),
+        len(images),
+        top1,
+        top5 if len(runner.classes) > 5 else None,
+        (*images.notes, *model.notes, *restriction_notes(runner, images)),
+    )

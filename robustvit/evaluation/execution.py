@@ -2,17 +2,23 @@
 
 import logging
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
 
+from robustvit.data.checking import content_hashes
 from robustvit.engine.export import Export
 from robustvit.engine.run import Run
-from robustvit.errors import RobustvitError
+from robustvit.engine.suite import CLEAN
+from robustvit.errors import RobustvitError, some_of
 from robustvit.evaluation.record import identity
-from robustvit.files import digest
+from robustvit.files import digest, write_text
 from robustvit.progress import progress_bar
 from robustvit.report.formats import write_reports
 from robustvit.results.folder import turn
 from robustvit.results.manifest import Manifest
+from robustvit.results.reuse import UNREADABLE_LIST, carry_over
 from robustvit.results.summary import Summary
 
 log = logging.getLogger(__name__)
@@ -36,6 +42,23 @@ def prepare_export(export: Export, run: Run, manifest: Manifest, dry_run: bool) 
         export.claim(identities)
 
 
+def take_over(folders: Sequence[Path], run: Run, manifest: Manifest) -> None:
+    labels = {target.model.name: run.labels[target] for target in run.targets}
+    for folder in folders:
+        hashes = content_hashes(run.images)
+        if count := carry_over(folder, run.ledger, manifest, hashes, labels, run.mine):
+            log.info("Took %s outcomes from %s.", f"{count:,}", folder)
+
+
+def _stop_for_unreadable(run: Run) -> NoReturn:
+    folder, faults = run.ledger.folder, list(dict.fromkeys(map(str, run.unreadable)))
+    write_text(folder / UNREADABLE_LIST, "".join(f"{fault}\n" for fault in faults))
+    raise RobustvitError(
+        f"{len(faults):,} images became unreadable during the run: {some_of(faults)}. All other "
+        f"outcomes are in {folder}. Restore, mend or remove those files, and run the command again"
+    )
+
+
 def execute(run: Run, progress: bool) -> Summary:
     folder = run.ledger.folder
 
@@ -57,9 +80,16 @@ def execute(run: Run, progress: bool) -> Summary:
             report()
         raise
     summary = report()
+    if run.unreadable:
+        _stop_for_unreadable(run)
+    if summary.complete:
+        (folder / UNREADABLE_LIST).unlink(missing_ok=True)
+    has_all_labels = all(summary[target.model.name, CLEAN].complete for target in run.targets)
     for name, task in run.saved_sets.items():
-        if run.export and not run.export.missing(name).any():  # other ranks may still be saving
-            for target, top1 in run.export.finish(name, task.targets).items():
+        # Other ranks may still be at work, and the last one finishes the sets.
+        if run.export and has_all_labels and not run.export.missing(name).any():
+            labels = [summary.verdicts[t.model.name, CLEAN].label for t in task.targets]
+            for target, top1 in run.export.finish(name, task.targets, labels).items():
                 scored = (target, top1, run.export.folder(name))
                 log.info("%s scores %.2f%% on %s.", *scored, extra={"from_any_rank": True})
     return summary

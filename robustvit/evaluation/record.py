@@ -15,14 +15,15 @@ from typing import Any
 from robustvit import __version__
 from robustvit.attacks.patch_fool import PatchFool
 from robustvit.attacks.targeted import TowardGoal
+from robustvit.data.checking import fingerprint
 from robustvit.data.image_set import ImageSet
-from robustvit.data.label_spaces import is_placeholder, model_labels, readable_name
-from robustvit.data.stream import fingerprint
+from robustvit.data.label_spaces import is_placeholder, readable_name
 from robustvit.engine.runner import Runner
 from robustvit.engine.suite import CLEAN, Cell, Suite
 from robustvit.files import digest
 from robustvit.models.attention import attends_to
 from robustvit.results.manifest import CELL_IDENTITY, FORMAT_VERSION, MODEL_IDENTITY, Manifest
+from robustvit.results.reuse import UNREADABLE_LIST, obstacle
 
 
 def describe_run(
@@ -45,6 +46,7 @@ def describe_run(
             "n": len(images),
             "available": available,
             "fingerprint": fingerprint(images),
+            "unlabelled": not images.labelled,
         },
         "seed": seed,
         "precision": precision,
@@ -89,7 +91,9 @@ def _describe_cell(cell: Cell, suite: Suite) -> dict[str, Any]:
 
 def _describe_model(runner: Runner, images: ImageSet) -> dict[str, Any]:
     model = runner.model
-    labels = model_labels(images, runner.classes, model.name)
+    known = runner.labels(images)
+    labels = list(range(len(runner.classes))) if known is None else known.tolist()
+    kept = None if runner.kept is None else runner.kept.tolist()
     return {
         "description": model.description,
         "weights": model.weights_hash(),
@@ -97,10 +101,9 @@ def _describe_model(runner: Runner, images: ImageSet) -> dict[str, Any]:
         "preprocessing": asdict(model.preprocessing),
         "input": str(model.preprocessing),
         "classes": len(runner.classes),
-        "labels": digest(labels.tolist()),
-        "class_names": {
-            at: readable_name(runner.classes[at]) for at in sorted(set(labels.tolist()))
-        },
+        "kept": kept,
+        "labels": digest(labels, kept) if kept else digest(labels),
+        "class_names": {at: readable_name(runner.classes[at]) for at in sorted(set(labels))},
         "probe": {
             "draws": runner.draws,
             "ending": runner.ending,
@@ -119,9 +122,9 @@ def _notes(
     notes = [*images.notes, suite.settings.note]
     for runner in (*targets, *surrogates):
         name, model = runner.model.name, runner.model
-        notes += model.notes
+        notes += [*model.notes, *restriction_notes(runner, images)]
         by_name = not images.numbered and not all(map(str.isdecimal, images.classes))
-        if is_placeholder(runner.classes) and by_name:
+        if is_placeholder(runner.all_classes) and by_name and images.labelled:
             notes.append(
                 f"{name} has no class names, so the classes were numbered in sorted order."
             )
@@ -140,6 +143,18 @@ def _notes(
     return list(dict.fromkeys(filter(None, notes)))
 
 
+def restriction_notes(runner: Runner, images: ImageSet) -> list[str]:
+    name, outputs = runner.model.name, len(runner.all_classes)
+    if runner.kept is not None:
+        return [f"On {images.source}, {len(runner.classes)} of {name}'s {outputs} classes compete."]
+    if (len(images.classes), outputs) == (200, 1000):
+        return [
+            f"All 1,000 classes compete on the 200 of {images.source}. Published ImageNet-A and -R "
+            "figures restrict them, as --restrict-classes does."
+        ]
+    return []
+
+
 def identity(manifest: Manifest, models: Sequence[str], cells: Sequence[str]) -> str:
     """A hash of all that decides these models' outcomes in these cells."""
     described = manifest["surrogates"] | manifest["targets"]
@@ -148,6 +163,13 @@ def identity(manifest: Manifest, models: Sequence[str], cells: Sequence[str]) ->
         {name: [described[name][key] for key in MODEL_IDENTITY] for name in models},
         {name: [manifest["cells"][name][key] for key in CELL_IDENTITY] for name in cells},
     )
+
+
+def stopped_siblings(folder: Path, manifest: Manifest) -> list[Path]:
+    """The default folders of this same command from before its unreadable images were mended."""
+    title = folder.name.rpartition("-")[0]
+    marked = (path.parent for path in folder.parent.glob(f"{title}-*/{UNREADABLE_LIST}"))
+    return [other for other in marked if other != folder and not obstacle(other, manifest)]
 
 
 def default_folder(suite: Suite, manifest: Manifest, reusable: bool) -> Path:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from robustvit.data.checking import checked, content_hashes
 from robustvit.data.sources import Source
 from robustvit.devices import choose_device, measuring_on, private_generators, rank_and_world
 from robustvit.engine.chance import check_accuracy
@@ -21,16 +22,21 @@ from robustvit.engine.run import Run
 from robustvit.engine.runner import Runner, borrowed, compiling
 from robustvit.engine.suite import read_suites
 from robustvit.errors import RobustvitError
-from robustvit.evaluation.execution import execute, prepare_export
-from robustvit.evaluation.record import default_folder, describe_run
+from robustvit.evaluation.execution import execute, prepare_export, take_over
+from robustvit.evaluation.record import default_folder, describe_run, stopped_siblings
 from robustvit.evaluation.subject import choose_images, fitted_to_dataset
-from robustvit.evaluation.surrogates import SHARED_WITH_SURROGATES, choose_surrogates
+from robustvit.evaluation.surrogates import (
+    SHARED_WITH_SURROGATES,
+    check_surrogates,
+    choose_surrogates,
+)
 from robustvit.models.classifier import Classifier
 from robustvit.models.description import describe
 from robustvit.models.loading import Model, load_all
 from robustvit.results.comparison import parse_groups
 from robustvit.results.folder import checked_against, writing_to
 from robustvit.results.outcomes import Ledger
+from robustvit.results.reuse import obstacle, write_image_list
 from robustvit.results.summary import Summary
 
 log = logging.getLogger(__name__)
@@ -47,6 +53,8 @@ def evaluate(
     label_base: int | None = None,
     split: str | None = None,
     limit: int | None = None,
+    skip_unreadable: bool = False,
+    restrict_classes: bool = False,
     only: str | Sequence[str] = (),
     eps: str | float | Sequence[str | float] = (),
     groups: str | Sequence[str] = (),
@@ -57,6 +65,7 @@ def evaluate(
     precision: str = "auto",
     compile: bool | None = None,
     out: str | Path | None = None,
+    reuse: str | Path | None = None,
     save_adversarial: str | Path | None = None,
     allow_chance: bool = False,
     dry_run: bool = False,
@@ -75,6 +84,7 @@ def evaluate(
     where = choose_device(device)
     models, named_surrogates = _several(model), _several(surrogates)
     source, description = Source(data, labels, label_column, label_base), describe(description)
+    check_surrogates(suites, named_surrogates)
     # No hash can see every change to a module in memory, so it resumes only when asked to.
     reusable = not any(isinstance(given, nn.Module) for given in models + named_surrogates)
     if not (reusable or out) and rank_and_world()[1] > 1:
@@ -85,13 +95,20 @@ def evaluate(
         stack.enter_context(measuring_on(where))
 
         def runner_for(found: Classifier) -> Runner:
-            log.info("%s: %s; %s.", found.name, found.description, found.preprocessing)
+            log.info("%s", found.account)
             stack.enter_context(borrowed(found, where))
-            return Runner(found, where, batch_size)
+            runner = Runner(found, where, batch_size)
+            if restrict_classes:
+                runner.restrict_to(available)
+            return runner
 
         loaded = load_all(models, description, SHARED_WITH_SURROGATES if named_surrogates else ())
-        available = choose_images(source, split, loaded)
-        images = available.sample(limit, seed)
+        available = choose_images(source, split, loaded, needs_labels=False)
+        images = checked(available.sample(limit, seed), skip_unreadable)
+        for note in images.notes:
+            log.info("%s", note)
+        if not images.labelled:
+            log.info("The images have no labels; each model's clean predictions stand in for them.")
         crop = suites.settings.preprocessing | ({} if crop_pct is None else {"crop_pct": crop_pct})
         targets = [
             runner_for(fitted_to_dataset(found, given, images, description).variant(crop))
@@ -107,6 +124,7 @@ def evaluate(
             description,
             progress,
             dry_run,
+            skip_unreadable,
         )
         crafters = {found.name: runner_for(found) for found in chosen}
         # A surrogate that guesses would make every target look robust.
@@ -118,10 +136,13 @@ def evaluate(
         )
         manifest["groups"] = parse_groups(_several(groups), list(manifest["targets"]))
         folder = Path(out or default_folder(suites, manifest, reusable))
+        if reuse and (reason := obstacle(Path(reuse), manifest)):
+            raise RobustvitError(f"--reuse {reuse} holds a run with {reason}")
         if dry_run:
             checked_against(folder, manifest)
         else:
             stack.enter_context(writing_to(folder, manifest, rank_and_world()[0]))
+            write_image_list(folder, images.names, content_hashes(images))
         ledger = Ledger(folder, images.names)
         resumed = f", which already has {ledger.found:,} outcomes" if ledger.found else ""
         log.info(
@@ -143,6 +164,8 @@ def evaluate(
         if dry_run:
             print("\n".join(describe_plan(run)))
             return None
+        siblings = stopped_siblings(folder, manifest) if reusable and not out else []
+        take_over([Path(reuse)] if reuse else siblings, run, manifest)
         if repays_compiling(run) if compile is None else compile:
             stack.enter_context(compiling(run.runners, precision))
         return execute(run, progress)

@@ -2,35 +2,36 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
 
+from robustvit.data.checking import content_hashes
 from robustvit.data.decoding import shape_of
 from robustvit.data.image_set import ImageSet
+from robustvit.data.preprocessing import LARGEST_SMALL_IMAGE
 from robustvit.data.sources import Source
-from robustvit.data.stream import content_hashes
 from robustvit.errors import RobustvitError
 from robustvit.models.classifier import Classifier
 from robustvit.models.loading import Model
 
-# Pictures up to this size are taken to be a plain module's input as they are.
-LARGEST_NATIVE_PICTURE = 64
+Images = TypeVar("Images", bound=ImageSet)
 
 
-def choose_images(source: Source, split: str | None, targets: Sequence[Classifier]) -> ImageSet:
+def choose_images(
+    source: Source, split: str | None, targets: Sequence[Classifier], needs_labels: bool = True
+) -> ImageSet:
     """Unless a split is asked for, the images that a target was trained on are left out."""
     if source.data is None:
         stated = {key: value for key, value in vars(source).items() if value is not None}
         source = replace(_own_data(targets), **stated)
-    images = source.open(split)
+    images = source.open(split, needs_labels)
     if images.split == "train":
-        return replace(images, notes=(*images.notes, "These are the images of the training split."))
-    if split is None and images.split == "all":
-        for target in targets:
-            images = _unseen(images, source, target)
-    return images
+        return images.noting("These are the images of the training split.")
+    is_undivided = split is None and images.split == "all"
+    return unseen(images, source, targets) if is_undivided else images
 
 
 def _own_data(targets: Sequence[Classifier]) -> Source:
@@ -43,26 +44,28 @@ def _own_data(targets: Sequence[Classifier]) -> Source:
     return Source(**known[0])
 
 
-def _unseen(images: ImageSet, source: Source, target: Classifier) -> ImageSet:
-    trained_on = target.training_data or {}
-    held_out = set(trained_on.get("held_out", ()))
-    by_name = np.array([name in held_out for name in images.names])
-    ours, theirs = source.record(), trained_on.get("source")
-    is_same_place = bool(ours and theirs and ours["data"] == theirs["data"])
-    if held_out and is_same_place:
-        keep = by_name
-    elif "seen" in trained_on:  # by content, which survives moving and renaming
-        keep = ~np.isin(content_hashes(images), trained_on["seen"].numpy())
-    else:
-        keep = by_name if 2 * by_name.sum() > len(held_out) else np.ones_like(by_name)
-    if keep.all():
-        return images
-    if not keep.any():
-        raise RobustvitError(
-            f"{target.name} was trained on all of {images.source}; --split all scores it anyway"
-        )
-    note = f"Left out: {len(images) - keep.sum():,} images that {target.name} may have trained on."
-    return replace(images.subset(np.flatnonzero(keep)), notes=(*images.notes, note))
+def unseen(images: Images, source: Source, targets: Sequence[Classifier]) -> Images:
+    hashes = cache(partial(content_hashes, images))
+    keep, notes = np.ones(len(images), dtype=bool), []
+    for target in targets:
+        trained_on = target.training_data or {}
+        held_out = set(trained_on.get("held_out", ()))
+        by_name = np.array([name in held_out for name in images.names])
+        ours, theirs = source.record(), trained_on.get("source")
+        if held_out and ours and theirs and ours["data"] == theirs["data"]:
+            is_new = by_name
+        elif "seen" in trained_on:  # by content, which survives moving and renaming
+            is_new = ~np.isin(hashes(), trained_on["seen"].numpy())
+        else:
+            is_new = by_name if 2 * by_name.sum() > len(held_out) else np.ones_like(by_name)
+        if count := int((keep & ~is_new).sum()):
+            notes.append(f"Left out: {count:,} images that {target.name} may have trained on.")
+        keep &= is_new
+        if not keep.any():
+            raise RobustvitError(
+                f"{target.name} was trained on all of {images.source}; --split all scores it anyway"
+            )
+    return images if keep.all() else images.subset(np.flatnonzero(keep)).noting(*notes)
 
 
 def fitted_to_dataset(
@@ -74,7 +77,7 @@ def fitted_to_dataset(
     first = images.read(0)
     channels, *size = shape_of(first, images.names[0])
     if isinstance(first, bytes) or not (
-        isinstance(first, Tensor) or max(size) <= LARGEST_NATIVE_PICTURE
+        isinstance(first, Tensor) or max(size) <= LARGEST_SMALL_IMAGE
     ):
         return model
     shape = {"channels": channels, "size": size}

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from robustvit.data.label_spaces import imagenet_classes
+from robustvit.data.preprocessing import LARGEST_SMALL_IMAGE
 from robustvit.data.sources import Source
 from robustvit.engine.runner import Runner
 from robustvit.engine.suite import Cell, Suite
@@ -13,14 +14,24 @@ from robustvit.errors import RobustvitError
 from robustvit.models.architectures import SMALL_NETWORKS
 from robustvit.models.classifier import Classifier
 from robustvit.models.ensemble import ENSEMBLE, ensemble_of
-from robustvit.models.loading import Model, load, load_all
+from robustvit.models.loading import Model, check_names, load, load_all
 from robustvit.models.registry import named_models
-from robustvit.training.choosing import LARGEST_SMALL_IMAGE
 from robustvit.training.surrogates import fit_surrogate
 
 # These say what the task is. A target's normalisation is its own affair.
 SHARED_WITH_SURROGATES = frozenset({"arch", "classes", "size", "channels"})
 SMALL_STAND_INS = {"vit-small": "small-vit", "resnet152": "small-resnet"}
+
+
+def check_surrogates(suite: Suite, named: Sequence[Model]) -> None:
+    """Before any model loads."""
+    if named and not suite.transfer:
+        raise RobustvitError(f"--surrogate has no use: {suite.name} has no transfer cells")
+    try:
+        check_names([m for m in named or suite.settings.surrogates if m not in SMALL_NETWORKS])
+    except RobustvitError as error:
+        place = "--surrogate" if named else f"suite {suite.name}: surrogates"
+        raise RobustvitError(f"{place}: {error}") from error
 
 
 def choose_surrogates(
@@ -32,14 +43,13 @@ def choose_surrogates(
     description: dict[str, Any],
     progress: bool,
     dry_run: bool,
+    skip_unreadable: bool,
 ) -> tuple[list[Cell], list[Classifier]]:
     """The cells to run, and the surrogates that they need."""
     if not suite.transfer:
-        if named:
-            raise RobustvitError(f"--surrogate has no use: {suite.name} has no transfer cells")
         return suite.cells((), only), []
     target = targets[0]
-    is_imagenet = target.classes == imagenet_classes()
+    is_imagenet = target.all_classes == imagenet_classes()
     is_small = max(target.model.preprocessing.size) <= LARGEST_SMALL_IMAGE and not is_imagenet
     defaults = [SMALL_STAND_INS.get(n, n) if is_small else n for n in suite.settings.surrogates]
     if not (wanted := list(named) or defaults):
@@ -75,7 +85,14 @@ def choose_surrogates(
                 model = backbone.variant(suite.settings.surrogate_preprocessing)
             else:
                 model = fit_surrogate(
-                    name, backbone, target.model, source, target.device, progress, dry_run
+                    name,
+                    backbone,
+                    target.model,
+                    source,
+                    target.device,
+                    progress,
+                    dry_run,
+                    skip_unreadable,
                 )
         if model.preprocessing.channels != shape["channels"] and shape["channels"] != 1:
             raise RobustvitError(f"surrogate {name} and {target.model.name} differ in channels")
@@ -87,9 +104,11 @@ def choose_surrogates(
 
 
 def _is_stock(model: Model) -> bool:
-    return isinstance(model, str) and (
-        model in SMALL_NETWORKS or model in named_models() or model.startswith("timm:")
-    )
+    """A backbone that can be given a new head. The user's own files are taken as they are."""
+    if not isinstance(model, str):
+        return False
+    entry = named_models().get(model)
+    return not entry.file if entry else model in SMALL_NETWORKS or model.startswith("timm:")
 
 
 def _download(name: str) -> Classifier:

@@ -89,11 +89,6 @@ def _check_timm_name(name: str) -> None:
         raise RobustvitError(f"timm has no model {name}; {hint}")
 
 
-def timm_head_names(name: str) -> tuple[str, ...]:
-    head = getattr(timm.get_pretrained_cfg(name), "classifier", None) or ()
-    return (head,) if isinstance(head, str) else tuple(head)
-
-
 def timm_preprocessing(name: str) -> Preprocessing:
     _check_timm_name(name)
     try:

@@ -30,6 +30,7 @@ class Classifier(nn.Module):
         training_data: dict[str, Any] | None = None,
         code_hash: str = "",
         unfinished: bool = False,
+        remarks: tuple[str, ...] = (),
     ) -> None:
         super().__init__()
         self.network = network
@@ -39,6 +40,7 @@ class Classifier(nn.Module):
         self.training_data = training_data
         self.code_hash = code_hash
         self.unfinished = unfinished
+        self.remarks = remarks
         self.preprocessing = preprocessing
         device = device_of(self.network)
         for name, values in (("mean", preprocessing.mean), ("std", preprocessing.std)):
@@ -47,7 +49,11 @@ class Classifier(nn.Module):
 
     @property
     def notes(self) -> list[str]:
-        return [f"The training of {self.name} is unfinished."] * self.unfinished
+        return [f"The training of {self.name} is unfinished."] * self.unfinished + [*self.remarks]
+
+    @property
+    def account(self) -> str:
+        return f"{self.name}: {self.description}; {self.preprocessing}."
 
     def normalize(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std
@@ -65,6 +71,7 @@ class Classifier(nn.Module):
             "training_data",
             "code_hash",
             "unfinished",
+            "remarks",
         )
         fields = {key: getattr(self, key) for key in kept} | changes
         return Classifier(preprocessing=adjusted(self.preprocessing, preprocessing), **fields)

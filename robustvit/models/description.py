@@ -1,17 +1,20 @@
 """What a user says about a model that does not describe itself."""
 
-from collections.abc import Mapping
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from robustvit.data.preprocessing import Preprocessing
 from robustvit.errors import RobustvitError, some_of
 from robustvit.files import read_text
-from robustvit.settings import check_keys
+from robustvit.models.registry import OF_A_FILE
+from robustvit.settings import check_keys, convert
 
 Description = dict[str, Any]
 PREPROCESSING_KEYS = frozenset(Preprocessing.__dataclass_fields__)
-KEYS = PREPROCESSING_KEYS | {"arch", "ema", "classes"}
+KEYS = PREPROCESSING_KEYS | set(OF_A_FILE)
 OWN_SETTING = "::"
 
 
@@ -25,33 +28,41 @@ def describe(values: Mapping[str, Any]) -> Description:
     }
 
 
-def split_own_settings(typed: str) -> tuple[str, Description]:
-    """`w.pth::arch=resnet18::mean=0.5` is a model and settings for it alone."""
-    model, *settings = typed.split(OWN_SETTING)
+def parse_model(typed: Any) -> tuple[str | None, Any, Description]:
+    """`ours=w.pth::arch=resnet18::mean=0.5` is a name, a model and settings for it alone."""
+    if not isinstance(typed, str) or Path(typed).exists():
+        return None, typed, {}
+    name, (model, *settings) = None, typed.split(OWN_SETTING)
+    if not Path(model).exists() and re.match(r"[^=/]+=.", model):
+        name, model = model.split("=", 1)
     values: dict[str, Any] = {}
     for setting in settings:
         key, _, text = setting.partition("=")
         key = {"input-size": "size"}.get(key, key.replace("-", "_"))
         values[key] = text.replace("x", ",").split(",") if key in ("size", "mean", "std") else text
         if key == "ema":
-            values[key] = text.lower() in ("", "true")
-    return model, describe(values)
+            values[key] = convert(text or "true", Literal["true", "false"], typed) == "true"
+    return name, model, describe(values)
 
 
 def class_names(classes: Any) -> tuple[str, ...]:
     if isinstance(classes, str | Path):
-        classes = filter(None, map(str.strip, read_text(Path(classes), 16 << 20).splitlines()))
+        classes = _listed(read_text(Path(classes), 16 << 20))
     names = tuple(map(str, classes))
     if not names:
         raise RobustvitError("--classes names no class")
-    if repeated := {
-        name for name in names if len(set(names)) < len(names) and names.count(name) > 1
-    }:
-        raise RobustvitError(f"--classes repeats {some_of(sorted(repeated))}")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise RobustvitError(f"--classes repeats {some_of(repeated)}")
     return names
+
+
+def _listed(text: str) -> Iterator[str]:
+    for line in filter(None, (line.strip(" \t\xa0,;") for line in text.splitlines())):
+        # A spreadsheet quotes a name that has a comma in it.
+        yield line[1:-1].replace('""', '"') if re.fullmatch('".+"', line) else line
 
 
 def refuse_unused(keys: set[str], models: str) -> None:
     if keys:
-        options = some_of(f"--{key}".replace("size", "input-size") for key in sorted(keys))
-        raise RobustvitError(f"{options} would have no effect on {models}")
+        names = ("input-size" if key == "size" else key.replace("_", "-") for key in sorted(keys))
+        raise RobustvitError(f"{some_of(f'--{n}' for n in names)} would have no effect on {models}")

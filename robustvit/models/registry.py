@@ -1,6 +1,7 @@
-"""The models of checkpoints.yaml."""
+"""The models of checkpoints.yaml: ours, and the user's own."""
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,37 +9,91 @@ from robustvit.errors import RobustvitError
 from robustvit.files import bundled, cache_folder
 from robustvit.settings import build, convert, read_yaml
 
+FILE_NAME = "checkpoints.yaml"
+OF_A_FILE = ("arch", "classes", "ema", "weights_key", "peer", "features")
+
 
 @dataclass(frozen=True)
 class Entry:
     timm: str | None = None
-    arch: str | None = None
+    file: str | None = None
     link: str | None = None
+    arch: str | None = None
+    # The names, or one file that lists them.
+    classes: tuple[str, ...] = ()
+    ema: bool = False
+    weights_key: str | None = None
+    peer: str | None = None
+    features: int | None = None
     preprocessing: dict[str, Any] = field(default_factory=dict)
     top1: float | None = None
     about: str = ""
 
     def __post_init__(self) -> None:
-        if (self.timm is None) == (self.link is None):
-            raise ValueError("give either timm or link")
+        if sum(map(bool, (self.timm, self.file, self.link))) != 1:
+            raise ValueError("give one of timm, file and link")
+        if self.timm and (given := [key for key in OF_A_FILE if getattr(self, key)]):
+            raise ValueError(f"{given[0]} describes a file, and has no effect beside timm")
+        if self.top1 is not None and not 1 < self.top1 <= 100:
+            raise ValueError("top1 is in percent, such as 79.8")
+
+    @property
+    def description(self) -> dict[str, Any]:
+        given = {key: getattr(self, key) for key in OF_A_FILE if getattr(self, key)}
+        return given | ({"classes": self.classes[0]} if len(self.classes) == 1 else {})
 
 
 def named_models() -> dict[str, Entry]:
-    path = bundled("checkpoints.yaml")
-    return {
-        name: build(Entry, convert(values, dict, f"{path}: {name}"), f"{path}: {name}")
-        for name, values in read_yaml(path).items()
-    }
+    ours = _read(bundled(FILE_NAME))
+    stated = os.environ.get("ROBUSTVIT_CHECKPOINTS")
+    path = Path(stated or FILE_NAME).expanduser()
+    theirs = _read(path) if stated or path.is_file() else {}
+    for name, entry in theirs.items():
+        if entry == ours.get(name):  # a copy of our file is a natural start
+            continue
+        if name in ours:
+            raise RobustvitError(f"{path}: {name} is one of robustvit's models; use another name")
+        if entry.preprocessing:
+            from robustvit.data.preprocessing import Preprocessing  # `list` starts without torch
+
+            build(Preprocessing, entry.preprocessing, f"{path}: {name}: preprocessing")
+    return ours | theirs
+
+
+def _read(path: Path) -> dict[str, Entry]:
+    def beside(typed: str) -> str:
+        return str(path.parent / Path(typed.replace("\\", "/")).expanduser())
+
+    entries = {}
+    for name, values in read_yaml(path).items():
+        place = f"{path}: {convert(name, str, f'{path}: a name')}"
+        entry = build(Entry, convert(values, dict, place), place)
+        entries[name] = replace(
+            entry,
+            file=entry.file and beside(entry.file),
+            peer=entry.peer and beside(entry.peer),
+            classes=(beside(*entry.classes),) if len(entry.classes) == 1 else entry.classes,
+        )
+    return entries
+
+
+def timm_name(arch: str) -> str:
+    """`deit-small` and its like stand for their timm names."""
+    entry = named_models().get(arch)
+    name = (entry.timm or entry.arch or arch) if entry else arch
+    return name.removeprefix("timm:")
 
 
 def download_place(name: str) -> Path:
     return cache_folder() / "checkpoints" / f"{name}.pth"
 
 
-def downloaded_file(name: str) -> Path:
-    if not download_place(name).is_file():
-        raise RobustvitError(
-            f"{name} is downloaded by hand: open {named_models()[name].link} "
-            f"and save the file as {download_place(name)}"
-        )
-    return download_place(name)
+def file_of(name: str, entry: Entry) -> Path:
+    path = Path(entry.file) if entry.file else download_place(name)
+    if path.is_file():
+        return path
+    if entry.file:
+        raise RobustvitError(f"{name} of {FILE_NAME} is {path}, but there is no such file")
+    raise RobustvitError(
+        f"{name} is downloaded by hand: open {entry.link} and save the file as {path}"
+    )

@@ -60,6 +60,8 @@ class Content:
         if not (clean := self.summary[target, "clean"]).complete:
             return f"{target} is not measured yet."
         text = f"{target} gets {clean.accuracy:.1f}% of {clean.n:,} clean images right"
+        if not self.summary.labelled:
+            text = f"{target} keeps {clean.accuracy:.1f}% of its own {clean.n:,} clean predictions"
         attacked = [row for row in self.gated(target) if row.norm]
         if attacked:
             lowest = min(attacked, key=lambda row: (row.correct, row.eps is None, row.eps))

@@ -24,7 +24,7 @@ LATEX_SIGNS = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     **{sign: f"{{{sign}}}" for sign in "[]*"},  # after \\ these would be read as its options
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"},
     **{"–": "--", "−": "$-$", "ε": r"$\epsilon$", "∞": r"$_\infty$", "×": r"$\times$"},
 }
 
@@ -81,7 +81,9 @@ def as_csv(content: Content) -> str:
 
 
 def latex_text(text: str) -> str:
-    return one_line(text).translate(str.maketrans(LATEX_SIGNS))
+    # TeX would join a name's -- into a dash.
+    parts = re.split(r"(?<=-)(?=-)", one_line(text))
+    return "{}".join(part.translate(str.maketrans(LATEX_SIGNS)) for part in parts)
 
 
 def as_latex(content: Content) -> str:

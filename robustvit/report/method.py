@@ -8,7 +8,10 @@ from robustvit.results.summary import Summary
 
 
 def caption(summary: Summary) -> str:
-    text = f"Accuracy in percent on n = {summary.n} images, with its 95% Wilson interval."
+    what = "Accuracy" if summary.labelled else "Agreement with each target's own clean predictions"
+    text = f"{what} in percent on n = {summary.n} images, with its 95% Wilson interval."
+    if any(target.get("kept") for target in summary.manifest["targets"].values()):
+        text += " Logits are restricted to the classes of the data."
     if any(cell["figure"] == "distance" for cell in summary.cells.values()):
         text += " Smallest perturbations are medians over the images that are right when clean."
     if len(summary.manifest["asked"]) > 1:
@@ -21,6 +24,12 @@ def cautions(content: Content) -> list[str]:
     lines = []
     if not content.summary.complete:
         lines.append("This run is unfinished. Run the same command again to continue it.")
+    if not content.summary.labelled:
+        lines.append(
+            'The images have no labels, so "right" means the target\'s own clean prediction. These '
+            "figures are no accuracies: clean is 100, and a model that never changes its answer "
+            "scores 100 everywhere. --labels FILE gives labels."
+        )
     for (target, check), flag in content.flags.items():
         lines.append(f"{target}, {check}: {flag.detail} Next: {flag.advice}.")
     return lines + content.summary.manifest["notes"]

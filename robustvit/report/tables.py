@@ -122,7 +122,7 @@ def paper_tables(content: Content) -> list[Table]:
         kinds.setdefault(_kind(cell), {})[cell_id] = cell
     plain = any(cell["figure"] == "top1" for cell in content.summary.cells.values())
     titles = {
-        "none": "Clean accuracy",
+        "none": "Clean accuracy" if content.summary.labelled else "Clean, without labels",
         "worst": "Worst case, image by image",
         "distance": "Median smallest perturbation, of the images that are right when clean",
         "transfer": "Transfer attacks" + " (plain top-1)" * plain,

@@ -15,6 +15,7 @@ from robustvit.results.manifest import (
     read_manifest,
     write_manifest,
 )
+from robustvit.results.reuse import obstacle
 
 
 def turn(folder: Path) -> FileLock:
@@ -27,7 +28,11 @@ def checked_against(folder: Path, manifest: Manifest) -> Manifest:
     if (folder / FILE_NAME).exists():
         old = read_manifest(folder)
         if reason := conflict(old, manifest):
-            raise RobustvitError(f"{folder} holds a run with {reason}; choose another --out")
+            keeping = f", and --reuse {folder} for the images that both have"
+            raise RobustvitError(
+                f"{folder} holds a run with {reason}; choose another --out"
+                + keeping * (obstacle(folder, manifest) is None)
+            )
         return joined(old, manifest)
     if folder.is_file():
         raise RobustvitError(f"--out {folder} is a file, not a folder")
@@ -53,7 +58,9 @@ def writing_to(folder: Path, manifest: Manifest, rank: int) -> Iterator[None]:
     except Timeout as error:
         raise RobustvitError(f"another run is writing to {folder}") from error
     except OSError as error:
-        raise RobustvitError(f"cannot write to {folder}: {error.strerror}") from error
+        raise RobustvitError(
+            f"cannot write to {folder}: {error.strerror}; choose another --out"
+        ) from error
     with mine:
         with turn(folder):
             write_manifest(folder, checked_against(folder, manifest))

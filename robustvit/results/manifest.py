@@ -46,6 +46,10 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     write_text(folder / FILE_NAME, json.dumps(manifest, indent=2, ensure_ascii=False) + "\n")
 
 
+def is_labelled(manifest: Manifest) -> bool:
+    return not manifest["data"].get("unlabelled")
+
+
 def conflict(old: Manifest, new: Manifest) -> str | None:
     """Why the outcomes of two runs may not stand in one table."""
     if old["data"]["fingerprint"] != new["data"]["fingerprint"]:

@@ -1,10 +1,12 @@
 """Per-image outcomes, kept as immutable Parquet shards."""
 
 import logging
+import threading
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from robustvit.errors import RobustvitError
 from robustvit.files import replacing
 
 log = logging.getLogger(__name__)
@@ -46,6 +49,11 @@ class Outcomes:
     columns: dict[str, np.ndarray]
 
 
+def as_utf8(name: str) -> str:
+    """A file name may hold bytes that are no text."""
+    return name.encode(errors="backslashreplace").decode()
+
+
 def read_outcomes(folder: Path) -> Iterator[Outcomes]:
     """Shard by shard. A damaged one is passed over, so its images count as not yet done."""
     for path in sorted((folder / "outcomes").glob("*.parquet")):
@@ -75,11 +83,14 @@ class Ledger:
 
     def __init__(self, folder: Path, names: Sequence[str]) -> None:
         self.folder, self.names = folder, names
+        self._shards = (folder / "outcomes").absolute()
         self._missing: dict[tuple[str, str], np.ndarray] = defaultdict(
             lambda: np.ones(len(names), dtype=bool)
         )
         self._waiting: list[pa.RecordBatch] = []
         self._written_at = time.monotonic()
+        self._lock = threading.RLock()
+        self._timer: threading.Timer | None = None
         self.found = 0
         for outcomes in read_outcomes(folder):
             self.missing(outcomes.target, outcomes.cell)[outcomes.index] = False
@@ -97,22 +108,35 @@ class Ledger:
         columns = {name: values[new] for name, values in outcomes.columns.items()} | {
             "target": [outcomes.target] * len(index),
             "cell": [outcomes.cell] * len(index),
-            "image": [self.names[i].encode(errors="backslashreplace").decode() for i in index],
+            "image": [as_utf8(self.names[i]) for i in index],
             "index": index,
         }
         arrays = [
             pa.array(columns.get(field.name, [None] * len(index)), field.type, from_pandas=True)
             for field in SCHEMA
         ]
-        self._waiting.append(pa.record_batch(arrays, schema=SCHEMA))
-        missing[index] = False
-        overdue = time.monotonic() - self._written_at > SHARD_SECONDS
-        if overdue or sum(map(len, self._waiting)) >= SHARD_ROWS:
+        with self._lock:
+            self._waiting.append(pa.record_batch(arrays, schema=SCHEMA))
+            missing[index] = False
+            overdue = time.monotonic() - self._written_at > SHARD_SECONDS
+            if overdue or sum(map(len, self._waiting)) >= SHARD_ROWS:
+                self.flush()
+            elif self._timer is None:  # the next outcome may be minutes away
+                self._timer = threading.Timer(SHARD_SECONDS, self._flush_in_the_background)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def _flush_in_the_background(self) -> None:
+        with suppress(RobustvitError):  # the run's own next flush meets the same fault
             self.flush()
 
     def flush(self) -> None:
-        if self._waiting:
-            table = pa.Table.from_batches(self._waiting).combine_chunks()
-            with replacing(self.folder / "outcomes" / f"{uuid.uuid4().hex}.parquet") as stream:
-                pq.write_table(table, stream, write_page_checksum=True)
-        self._waiting, self._written_at = [], time.monotonic()
+        with self._lock:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = None
+            if self._waiting:
+                table = pa.Table.from_batches(self._waiting).combine_chunks()
+                with replacing(self._shards / f"{uuid.uuid4().hex}.parquet") as stream:
+                    pq.write_table(table, stream, write_page_checksum=True)
+            self._waiting, self._written_at = [], time.monotonic()

@@ -10,7 +10,14 @@ from typing import Any
 import numpy as np
 
 from robustvit.errors import RobustvitError
-from robustvit.results.manifest import Manifest, conflict, joined, read_manifest, tell_targets_apart
+from robustvit.results.manifest import (
+    Manifest,
+    conflict,
+    is_labelled,
+    joined,
+    read_manifest,
+    tell_targets_apart,
+)
 from robustvit.results.outcomes import Outcomes, read_outcomes
 from robustvit.results.statistics import interval
 from robustvit.results.worst_case import threat_models
@@ -92,6 +99,8 @@ class Result:
     median_queries: float | None = None
     errors: int = 0
     complete: bool = False
+    # If not, "right" means the target's own clean prediction.
+    labelled: bool = True
 
 
 class Summary:
@@ -108,6 +117,7 @@ class Summary:
                 raise RobustvitError(f"{folder} cannot join this report: it has {reason}")
             self.manifest = joined(self.manifest, other)
         self.n: int = self.manifest["data"]["n"]
+        self.labelled = is_labelled(self.manifest)
         self.verdicts = {
             (target, cell): Verdicts.empty(self.n)
             for target, cells in self.manifest["asked"].items()
@@ -155,7 +165,7 @@ class Summary:
         verdicts, cell = self.verdicts[target, cell_id], self.cells[cell_id]
         n = int(verdicts.done.sum())
         row = {key: cell[key] for key in ("attack", "surrogate", "norm", "eps", "steps")}
-        row |= {"n": n, "errors": verdicts.errors.total()}
+        row |= {"n": n, "errors": verdicts.errors.total(), "labelled": self.labelled}
         if n == self.n:
             correct = int(verdicts.robust.sum())
             row |= {"complete": True, "correct": correct, "accuracy": 100 * correct / n}

@@ -153,7 +153,7 @@ class Batches(Dataset):
                     raw, self.images.names[at]
                 ), at
             except RobustvitError as error:
-                log.warning("Passing over %s: %s", self.images.names[at], str(error).split(";")[0])
+                log.warning("Passed over: %s.", error)
         raise RobustvitError(
             f"{MOST_STAND_INS} images in a row of {self.images.source} are unreadable"
         )

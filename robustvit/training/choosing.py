@@ -5,21 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from robustvit.data.label_spaces import imagenet_classes
+from robustvit.data.preprocessing import LARGEST_SMALL_IMAGE
 from robustvit.data.published import layout_name
 from robustvit.data.sources import Source
 from robustvit.errors import RobustvitError, some_of
 from robustvit.models.architectures import Architecture
+from robustvit.models.description import parse_model
 from robustvit.training.recipe import Recipe
 from robustvit.training.splits import TrainingData
-
-# Up to this side, ImageNet's backbones would see mostly interpolation.
-LARGEST_SMALL_IMAGE = 64
 
 
 def fitting_recipe(
     source: Source, data: TrainingData, overrides: Mapping[str, Any], init: Sequence[str | Path]
 ) -> str:
-    if overrides.get("pretrained") or not all(Path(start).is_file() for start in init):
+    if overrides.get("pretrained") or not all(Path(parse_model(s)[1]).is_file() for s in init):
         return "finetune"  # named weights
     if isinstance(source.data, str | Path):
         if source.is_named and source.data == "digits":

@@ -1,7 +1,6 @@
 """Weights that training starts from, and how they pass into a new network."""
 
 import logging
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,11 @@ from timm.models.swin_transformer import SwinTransformer, checkpoint_filter_fn
 from robustvit.errors import RobustvitError
 from robustvit.models.architectures import Architecture
 from robustvit.models.checkpoint import Checkpoint
-from robustvit.models.description import Description, class_names
-from robustvit.models.loading import foreign_checkpoint, load, timm_name
-from robustvit.models.registry import downloaded_file, named_models
-from robustvit.models.weights import load_weights, read_file
+from robustvit.models.description import Description, parse_model, refuse_unused
+from robustvit.models.foreign import Foreign, open_checkpoint
+from robustvit.models.loading import load
+from robustvit.models.registry import file_of, named_models, timm_name
+from robustvit.models.weights import load_weights
 
 log = logging.getLogger(__name__)
 SWIN_22K_OUTPUTS = 21_841
@@ -23,26 +23,28 @@ SWIN_22K_OUTPUTS = 21_841
 
 def open_donor(given: str | Path, description: Description) -> Checkpoint:
     """`given` is a file, a name in checkpoints.yaml or timm:NAME."""
-    path, entry = Path(given), named_models().get(str(given))
-    if entry and entry.link:
-        path, description = downloaded_file(str(given)), entry.preprocessing | {"arch": entry.arch}
+    _, model, own = parse_model(given)
+    path, entry = Path(model).expanduser(), named_models().get(str(model))
+    description = description | own
+    if entry and not entry.timm:
+        path, description = (
+            file_of(str(model), entry),
+            entry.preprocessing | entry.description | own,
+        )
     if not path.is_file():
-        return _pretrained(str(given))
-    content = read_file(path)
-    if Checkpoint.describes(content):
-        donor = Checkpoint.parse(content, path)
-        if donor.architecture.nested_pair:
-            raise RobustvitError(f"{path} holds two networks, and cannot start a run")
-        if timm_name(description.get("arch", donor.architecture.name)) != donor.architecture.name:
-            raise RobustvitError(f"{path} is a {donor.architecture.name}; leave out --arch")
+        refuse_unused(set(own), str(model))
+        return _pretrained(str(model))
+    donor = open_checkpoint(path, description)
+    if donor.architecture.nested_pair:
+        raise RobustvitError(f"{path} holds two networks, and cannot start a run")
+    if isinstance(donor, Foreign):
+        load_weights(donor.architecture.build(), donor.model, path)  # only to check them
+        log.info("%s: %s; %s.", path.name, donor.account, donor.preprocessing)
         return donor
-    donor = foreign_checkpoint(content, path, description)
-    network = donor.architecture.build()
-    load_weights(network, donor.model, path)  # checks them, and gives them timm's names
-    classes = class_names(description.get("classes", donor.classes))
-    if len(classes) != len(donor.classes):
-        raise RobustvitError(f"{path} has {len(donor.classes)} outputs, not {len(classes)}")
-    return replace(donor, model=network.state_dict(), classes=classes)
+    refuse_unused(set(own), path.name)
+    if timm_name(description.get("arch", donor.architecture.name)) != donor.architecture.name:
+        raise RobustvitError(f"{path} is a {donor.architecture.name}; leave out --arch")
+    return donor
 
 
 def _pretrained(given: str) -> Checkpoint:

@@ -15,9 +15,8 @@ from robustvit.models.architectures import SMALL_NETWORKS, Architecture, timm_pr
 from robustvit.models.checkpoint import Checkpoint
 from robustvit.models.classifier import Classifier, adjusted
 from robustvit.models.description import Description
-from robustvit.models.loading import timm_name
 from robustvit.models.nested import NestedPair
-from robustvit.models.registry import named_models
+from robustvit.models.registry import named_models, timm_name
 from robustvit.models.weights import Weights
 from robustvit.training.donors import inherit, open_donor
 from robustvit.training.recipe import Recipe

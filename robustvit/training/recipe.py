@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from robustvit.data.preprocessing import Preprocessing
 from robustvit.errors import RobustvitError
 from robustvit.settings import PixelDistance, build, find_yaml, read_yaml
 
@@ -106,6 +107,8 @@ class Recipe:
             raise ValueError("give epochs or steps")
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise ValueError("betas are two numbers from 0 to below 1")
+        if self.crop_pct is not None:
+            Preprocessing(crop_pct=self.crop_pct)
         if not 0 < self.smallest_crop <= 1:
             raise ValueError("smallest_crop is a share of the image's area, up to 1")
         if self.batch_size % self.batch_multiple:

@@ -3,16 +3,16 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 
+from robustvit.data.checking import checked, content_hashes, fingerprint
 from robustvit.data.decoding import shape_of
 from robustvit.data.image_set import ImageSet, Unlabelled
 from robustvit.data.label_spaces import model_labels
 from robustvit.data.sources import Source
-from robustvit.data.stream import content_hashes, fingerprint
 from robustvit.errors import RobustvitError, some_of
 from robustvit.files import digest
 
@@ -30,16 +30,22 @@ class TrainingData:
     source: Source
     test_source: Source
 
-    @cached_property
-    def _checked(self) -> list[tuple[ImageSet, np.ndarray]]:
-        """The training, validation and test images, each read once, with their hashes."""
-        train = self.train if len(self.train) <= MOST_IMAGES_CHECKED else self.train.sample(256, 0)
-        parts = (train, self.validation, self.test)
-        return [(images, content_hashes(images, check=True)) for images in parts]
+    def checked(self, skip_unreadable: bool = False) -> Self:
+        """Every image is read once, unless there are too many to train on."""
+        is_small = len(self.train) <= MOST_IMAGES_CHECKED
+        return replace(
+            self,
+            train=checked(self.train, skip_unreadable) if is_small else self.train,
+            validation=checked(self.validation, skip_unreadable),
+            test=checked(self.test, skip_unreadable),
+        )
 
     @property
     def fingerprint(self) -> str:
-        contents = [fingerprint(images, hashes) for images, hashes in self._checked]
+        train = self.train
+        if len(train) > MOST_IMAGES_CHECKED:
+            train = checked(train.sample(256, 0), skip_unreadable=True)
+        contents = [fingerprint(images) for images in (train, self.validation, self.test)]
         return digest(self.train.names, self.train.targets.tolist(), contents)
 
     def record(self) -> dict[str, Any]:
@@ -51,7 +57,7 @@ class TrainingData:
         if self.test.split == "held-out":
             record["held_out"] = list(self.test.names)
         if len(self.train) <= MOST_IMAGES_CHECKED:
-            train, validation, test = (hashes for _, hashes in self._checked)
+            train, validation, test = map(content_hashes, (self.train, self.validation, self.test))
             seen = np.concatenate([train, validation])
             # An image that is in the test split too stays there, so that n is the published one.
             record["seen"] = torch.from_numpy(np.setdiff1d(seen, test))
@@ -93,19 +99,19 @@ def labels_for(images: ImageSet, classes: tuple[str, ...]) -> np.ndarray:
     return model_labels(images, classes, "a model of the training split")
 
 
-def split_for_training(source: Source) -> TrainingData:
+def split_for_training(source: Source, needs_labels: bool = True) -> TrainingData:
     splits = source.splits()
     if not splits.keys() & {"train", "all"}:
         raise RobustvitError(f"{source.data} has no training split")
-    train = source.open("train" if "train" in splits else "all")
+    train = source.open("train" if "train" in splits else "all", needs_labels)
     test_source, held = source, [split for split in ("test", "val") if split in splits]
     others = []
     for split in held:
         try:
-            others.append(source.open(split))
+            others.append(source.open(split, needs_labels))
         except Unlabelled:  # a column of noisy labels exists for training images only
             plain = replace(source, label_column=None)
-            others.append(plain.open(split))
+            others.append(plain.open(split, needs_labels))
             test_source = plain if split == held[0] else test_source
     if not others:
         train, test = train.hold_out(HELD_OUT_SHARE, MOST_HELD_OUT)

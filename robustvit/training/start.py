@@ -39,6 +39,7 @@ def train(
     classes: str | Path | Sequence[str] | None = None,
     labels: str | Path | None = None,
     label_column: str | None = None,
+    skip_unreadable: bool = False,
     seed: int = 0,
     device: str | torch.device | None = None,
     precision: str = "auto",
@@ -65,7 +66,7 @@ def train(
     source = data if isinstance(data, Source) else Source(data, labels, label_column)
     objective_name = read_recipe(recipe).objective if recipe else None
     is_pretext = overrides.get("objective", objective_name) == "pretext"
-    splits = split_for_training(source.labels_optional() if is_pretext else source)
+    splits = split_for_training(source, needs_labels=not is_pretext).checked(skip_unreadable)
     recipe_name = recipe or fitting_recipe(source, splits, overrides, inits)
     chosen = read_recipe(recipe_name, overrides)
     splits = splits.balanced() if chosen.balance_classes else splits
@@ -137,7 +138,7 @@ def _announce(
         f"{len(splits.test):,}",
         f"; classes {some_of(checkpoint.classes)}" * bool(checkpoint.classes),
     )
-    for note in dict.fromkeys(splits.train.notes + splits.test.notes):
+    for note in dict.fromkeys(splits.train.notes + splits.validation.notes + splits.test.notes):
         log.info("%s", note)
     if step := checkpoint.training.get("step"):
         log.info("Going on from step %d.", step)

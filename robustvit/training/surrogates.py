@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from filelock import FileLock
 
+from robustvit.data.checking import checked, fingerprint
 from robustvit.data.image_set import ImageSet
 from robustvit.data.sources import Source
-from robustvit.data.stream import chunks, fingerprint
+from robustvit.data.stream import chunks
 from robustvit.errors import RobustvitError
 from robustvit.files import cache_folder, digest
 from robustvit.models.checkpoint import Checkpoint
@@ -36,15 +37,18 @@ def fit_surrogate(
     device: torch.device,
     progress: bool,
     dry_run: bool,
+    skip_unreadable: bool,
 ) -> Classifier:
     """A new head on `backbone`, or without one the small network called `name`."""
     source = _training_source(target, evaluated)
     data = split_for_training(source)
     if backbone is None:
+        data = data.checked(skip_unreadable)
         recipe, settings = "small-images", _small_settings(name, target, data)
         identity = digest(str(read_recipe(recipe, settings)), data.fingerprint)
     else:
         images = data.train.sample(IMAGES_PER_CLASS_FOR_A_HEAD * len(data.train.classes), seed=0)
+        images = checked(images, skip_unreadable)
         recipe, settings = "finetune", {"arch": name}
         identity = digest(backbone.weights_hash(), fingerprint(images))
     path = cache_folder() / "surrogates" / f"{identity[:24]}.pt"
@@ -67,6 +71,7 @@ def fit_surrogate(
                     recipe=recipe,
                     out=path,
                     seed=SEED,
+                    skip_unreadable=skip_unreadable,
                     device=device,
                     progress=progress,
                     alone=True,

@@ -1,0 +1,59 @@
+"""Read every image once before any work: to find the unreadable ones, and to know them again."""
+
+import hashlib
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from robustvit.data.decoding import decode
+from robustvit.data.image_set import ImageSet, Raw, Unreadable
+from robustvit.data.stream import each_image
+from robustvit.errors import RobustvitError, some_of
+from robustvit.files import digest
+
+MOST_NAMED = 20
+
+
+def _hash(raw: Raw) -> int:
+    content = raw if isinstance(raw, bytes) else np.asarray(raw).tobytes()
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
+
+
+def content_hashes(images: ImageSet) -> np.ndarray:
+    """64 bits for each image, and 0 for a file that does not open. Nothing is decoded."""
+    if images.hashes is not None:
+        return images.hashes
+    found = each_image(images, lambda index: _hash(images.read(index)), range(len(images)))
+    return np.array([0 if isinstance(value, Unreadable) else value for value in found], np.int64)
+
+
+def checked(images: ImageSet, skip_unreadable: bool = False) -> ImageSet:
+    """The images with their hashes. Unreadable ones are an error, or are left out by name."""
+    if images.hashes is not None:
+        return images
+
+    def check(index: int) -> int:
+        raw = images.read(index)
+        if not isinstance(raw, Tensor):
+            decode(raw, images.names[index], draft=True)
+        return _hash(raw)
+
+    found = list(each_image(images, check, range(len(images))))
+    faults = {at: value for at, value in enumerate(found) if isinstance(value, Unreadable)}
+    if faults and (not skip_unreadable or len(faults) == len(images)):
+        raise RobustvitError(
+            f"{len(faults):,} of {len(images):,} images of {images.source} cannot be used: "
+            f"{some_of(faults.values(), MOST_NAMED)}. Mend or remove them, or add --skip-unreadable"
+        )
+    if faults:
+        names = some_of((images.names[at] for at in faults), MOST_NAMED)
+        note = f"Left out: {len(faults):,} unreadable images ({names})."
+        images = images.subset(set(range(len(images))) - faults.keys()).noting(note)
+    return replace(images, hashes=np.array([v for v in found if isinstance(v, int)], np.int64))
+
+
+def fingerprint(images: ImageSet) -> str:
+    """A hash of names, labels and contents."""
+    labels = [images.classes[target] for target in images.targets]
+    return digest(images.names, labels, content_hashes(checked(images)).tolist())

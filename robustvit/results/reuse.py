@@ -1,0 +1,71 @@
+"""Carry outcomes over from a run on other images, for the images that both runs have."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from robustvit.errors import RobustvitError
+from robustvit.files import replacing
+from robustvit.results.manifest import Manifest, conflict, is_labelled, read_manifest
+from robustvit.results.outcomes import Ledger, Outcomes, as_utf8, read_outcomes
+
+IMAGE_LIST = "images.parquet"
+# Left in a folder whose images became unreadable while it ran.
+UNREADABLE_LIST = "unreadable.txt"
+
+
+def write_image_list(folder: Path, names: Sequence[str], hashes: np.ndarray) -> None:
+    table = pa.table({"image": list(map(as_utf8, names)), "hash": hashes})
+    with replacing(folder / IMAGE_LIST) as stream:
+        pq.write_table(table, stream, write_page_checksum=True)
+
+
+def obstacle(folder: Path, manifest: Manifest) -> str | None:
+    """Why the folder's outcomes are not this run's, even for the same image."""
+
+    def whatever_the_images(run: Manifest) -> Manifest:
+        models = {
+            role: {name: model | {"labels": model.get("kept")} for name, model in run[role].items()}
+            for role in ("targets", "surrogates")
+        }
+        return run | models | {"data": run["data"] | {"fingerprint": is_labelled(run)}}
+
+    old = read_manifest(folder)
+    if not (folder / IMAGE_LIST).is_file():
+        return f"no {IMAGE_LIST}; its own command, run again, writes that"
+    return conflict(whatever_the_images(old), whatever_the_images(manifest))
+
+
+def carry_over(
+    folder: Path,
+    ledger: Ledger,
+    manifest: Manifest,
+    hashes: np.ndarray,
+    labels: Mapping[str, np.ndarray | None],
+    mine: np.ndarray,
+) -> int:
+    """An outcome carries over if its image has the same name, content and label."""
+    try:
+        listed = pq.read_table(folder / IMAGE_LIST, page_checksum_verification=True).to_pydict()
+    except (pa.ArrowException, OSError) as error:
+        raise RobustvitError(f"{folder / IMAGE_LIST} is damaged") from error
+    ours = zip(map(as_utf8, ledger.names), hashes.tolist(), strict=True)
+    place_of = {image: at for at, image in enumerate(ours) if mine[at]}
+    theirs = zip(listed["image"], listed["hash"], strict=True)
+    places, count = np.array([place_of.get(image, -1) for image in theirs]), 0
+    for old in read_outcomes(folder):
+        if old.cell not in manifest["asked"].get(old.target, ()):
+            continue
+        index, cell = places[old.index], manifest["cells"][old.cell]
+        keep = (index >= 0) & ledger.missing(old.target, old.cell)[index]
+        if (label := labels[old.target]) is not None:
+            keep &= label[index] == old.columns["label"]
+        has = {"top1": cell["surrogate"], "hit": cell["targeted"], "passes": cell["norm"]}
+        columns = {name: rows[keep] for name, rows in old.columns.items() if has.get(name, True)}
+        ledger.record(Outcomes(old.target, old.cell, index[keep], columns))
+        count += int(keep.sum())
+    ledger.flush()
+    return count

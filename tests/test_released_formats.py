@@ -1,0 +1,37 @@
+"""Files that release 0.1.0 wrote. They are never written again."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import robustvit
+
+RELEASED = Path(__file__).parent / "released"
+RUN = {"jigsaw": True, "steps": 6, "validate_every": 3, "ema_decay": 0.5, "device": "cpu"}
+RUN |= {"embed_dim": 8, "depth": 1, "num_heads": 2}
+
+
+def test_a_checkpoint_in_format_1_gives_the_logits_that_it_gave():
+    logits = robustvit.load(RELEASED / "finished-1.pt")(torch.linspace(0, 1, 64).view(1, 1, 8, 8))
+    assert logits[0, :3].tolist() == pytest.approx([0.5189, 0.0099, -0.6588], abs=2e-4)
+
+
+def test_an_unfinished_checkpoint_in_format_1_resumes_to_the_same_weights():
+    shutil.copy(RELEASED / "unfinished-1.pt", "ckpt.pt")
+    resumed = robustvit.train(**RUN)
+    finished = torch.load(RELEASED / "finished-1.pt", weights_only=True)
+    for part in ("model", "jigsaw", "ema"):
+        # The keys' bias has no true gradient, and Adam magnifies its rounding.
+        expected = {key: value for key, value in finished[part].items() if "qkv.bias" not in key}
+        found = {key: getattr(resumed, part)[key] for key in expected}
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_a_run_folder_in_format_1_opens_whole(command):
+    example = Path(__file__).parent.parent / "reports" / "example"
+    then = list(csv.DictReader((example / "results.csv").read_text().splitlines()))
+    now = csv.DictReader(command("report --format csv", example)[1].splitlines())
+    assert [{column: row[column] for column in then[0]} for row in now] == then
