@@ -21,7 +21,8 @@ from robustvit.data.label_spaces import imagenet_classes
 from robustvit.data.preprocessing import Preprocessing
 from robustvit.data.sources import Source
 from robustvit.devices import choose_device
-from robustvit.training.batches import Batch, Batches
+from robustvit.training.batches import Batches
+from robustvit.training.feed import Batch
 from robustvit.training.machine import Machine
 from robustvit.training.networks import starting_point
 from robustvit.training.objectives import make_objective

@@ -7,14 +7,35 @@ from robustvit.errors import RobustvitError
 
 if TYPE_CHECKING:
     from robustvit.evaluation.start import evaluate
+    from robustvit.inspection.attention import inspect_attention
+    from robustvit.inspection.puzzle import inspect_puzzle
     from robustvit.models.loading import load
+    from robustvit.segmentation.evaluation import evaluate_segmenters
+    from robustvit.segmentation.training import train_segmenter
     from robustvit.training.start import train
 
-__version__ = "0.1.0"
-__all__ = ["RobustvitError", "evaluate", "load", "train"]
+__version__ = "0.2.0"
+__all__ = [
+    "RobustvitError",
+    "evaluate",
+    "evaluate_segmenters",
+    "inspect_attention",
+    "inspect_puzzle",
+    "load",
+    "train",
+    "train_segmenter",
+]
 
 # Imported on first use, so that `robustvit --help` does not wait for torch.
-_HOMES = {"evaluate": "evaluation.start", "load": "models.loading", "train": "training.start"}
+_HOMES = {
+    "evaluate": "evaluation.start",
+    "load": "models.loading",
+    "train": "training.start",
+    "inspect_attention": "inspection.attention",
+    "inspect_puzzle": "inspection.puzzle",
+    "train_segmenter": "segmentation.training",
+    "evaluate_segmenters": "segmentation.evaluation",
+}
 
 
 def __getattr__(name: str) -> Any:

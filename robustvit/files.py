@@ -58,7 +58,8 @@ def write_table(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
     table = StringIO()
     writer = csv.DictWriter(table, list(rows[-1]), lineterminator="\n")
     writer.writeheader()
-    writer.writerows(rows)
+    # A figure that does not exist is an empty cell.
+    writer.writerows({key: "" if v != v else v for key, v in row.items()} for row in rows)
     write_text(path, table.getvalue())
 
 

@@ -108,6 +108,10 @@ def find_yaml(name: str | Path, folder: str, kind: str) -> Path:
     raise RobustvitError(f"{name} is neither a {kind} nor a file; {hint}")
 
 
+def several(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def check_keys(values: Mapping[str, Any], known: Iterable[str], place: str) -> None:
     known = list(known)
     for key in values:
@@ -140,8 +144,7 @@ def convert(value: Any, hint: Any, place: str) -> Any:
             raise RobustvitError(f"{place}: {shown} is unknown; {suggestion(shown, options)}")
         return value.lower()
     if origin is tuple:
-        items = value if isinstance(value, list | tuple) else [value]
-        return tuple(convert(item, options[0], place) for item in items)
+        return tuple(convert(item, options[0], place) for item in several(value))
     if hint is PixelDistance:
         return _pixel_distance(value, place)
     if hint in (int, float):

@@ -22,7 +22,8 @@ from robustvit.data.preprocessing import Preprocessing
 from robustvit.data.sources import Source
 from robustvit.models.jigsaw import JigsawBranch
 from robustvit.settings import shipped_names
-from robustvit.training.batches import Batches, join
+from robustvit.training.batches import Batches
+from robustvit.training.feed import join
 from robustvit.training.networks import starting_point
 from robustvit.training.objectives import make_objective
 from robustvit.training.optimization import Schedule, make_optimizer

@@ -12,15 +12,17 @@ from robustvit import __version__
 from robustvit.cli.attack import attack
 from robustvit.cli.demo import demo
 from robustvit.cli.evaluate import evaluate
+from robustvit.cli.inspect import inspect
 from robustvit.cli.listing import listing
 from robustvit.cli.report import report
+from robustvit.cli.segment import segment
 from robustvit.cli.sweep import sweep
 from robustvit.cli.train import train
 from robustvit.errors import RobustvitError
 
 
 @click.group(
-    commands=[attack, demo, evaluate, listing, report, sweep, train],
+    commands=[attack, demo, evaluate, inspect, listing, report, segment, sweep, train],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="robustvit")

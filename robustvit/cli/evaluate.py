@@ -33,7 +33,7 @@ def evaluate(
     from robustvit.data.sources import Source
     from robustvit.evaluation.accuracy import clean_accuracies
     from robustvit.report.tables import Table
-    from robustvit.report.terminal import print_table
+    from robustvit.report.terminal import print_notes, print_table
     from robustvit.results.statistics import accuracy_text
 
     sources = [Source(place, labels, label_column, label_base) for place in data or [None]]
@@ -50,5 +50,4 @@ def evaluate(
     ]
     title = "Clean accuracy in percent, with its 95% Wilson interval."
     print_table(Table(title, ["Target", "Data", "n", "Top-1", "Top-5"], rows, label_columns=2))
-    for note in dict.fromkeys(note for result in results for note in result.notes):
-        click.echo(f"Note: {note}")
+    print_notes(note for result in results for note in result.notes)

@@ -35,8 +35,11 @@ label_options = together(
     label_file_options,
     click.option("--label-base", type=click.IntRange(0, 1), help="The number of the first class."),
 )
+split_option = click.option(
+    "--split", metavar="NAME", help="train, val, test or all.  [default: held-out]"
+)
 selection_options = together(
-    click.option("--split", metavar="NAME", help="train, val, test or all.  [default: held-out]"),
+    split_option,
     click.option("--limit", type=COUNT, help="A seeded sample across the classes."),
     click.option("--crop-pct", type=float, help="[default: each target's own]"),
     click.option("--restrict-classes", is_flag=True, help="Only the data's classes compete."),

@@ -4,19 +4,10 @@ import click
 
 from robustvit.cli import options
 
-training_options = options.together(
-    click.option("--data", metavar="PATH|NAME", help="[default: scikit-learn's digits]"),
-    options.label_file_options,
+loop_options = options.together(
     options.skip_option,
-    click.option("--recipe", metavar="NAME|FILE", help="[default: one that fits the data]"),
-    click.option("--arch", metavar="NAME", help="deit-tiny, small-vit, any timm name, …"),
-    click.option(
-        "--init", multiple=True, metavar="MODEL", help="A checkpoint or named model to start from."
-    ),
-    click.option("--classes", metavar="FILE", help="The classes of bare --init weights, in order."),
     click.option("--epochs", type=options.COUNT),
     click.option("--batch-size", type=options.COUNT, help="Images to a step, over all ranks."),
-    click.option("--adversarial", metavar="4/255", help="Train on PGD images of this budget."),
     click.option("--set", "fields", multiple=True, metavar="FIELD=VALUE", help="Any recipe field."),
     options.seed_option,
     options.device_option,
@@ -24,6 +15,18 @@ training_options = options.together(
     options.compile_option,
     click.option("--micro-batch", type=options.COUNT, help="Images in memory at a time."),
     click.option("--workers", type=click.IntRange(min=0), help="Loader processes for each rank."),
+)
+training_options = options.together(
+    click.option("--data", metavar="PATH|NAME", help="[default: scikit-learn's digits]"),
+    options.label_file_options,
+    click.option("--recipe", metavar="NAME|FILE", help="[default: one that fits the data]"),
+    click.option("--arch", metavar="NAME", help="deit-tiny, small-vit, any timm name, …"),
+    click.option(
+        "--init", multiple=True, metavar="MODEL", help="A checkpoint or named model to start from."
+    ),
+    click.option("--classes", metavar="FILE", help="The classes of bare --init weights, in order."),
+    click.option("--adversarial", metavar="4/255", help="Train on PGD images of this budget."),
+    loop_options,
 )
 
 

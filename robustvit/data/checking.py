@@ -1,13 +1,14 @@
 """Read every image once before any work: to find the unreadable ones, and to know them again."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
 from robustvit.data.decoding import decode
-from robustvit.data.image_set import ImageSet, Raw, Unreadable
+from robustvit.data.image_set import Images, ImageSet, Raw, Unreadable
 from robustvit.data.stream import each_image
 from robustvit.errors import RobustvitError, some_of
 from robustvit.files import digest
@@ -15,7 +16,7 @@ from robustvit.files import digest
 MOST_NAMED = 20
 
 
-def _hash(raw: Raw) -> int:
+def content_hash(raw: Raw) -> int:
     content = raw if isinstance(raw, bytes) else np.asarray(raw).tobytes()
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
 
@@ -24,12 +25,17 @@ def content_hashes(images: ImageSet) -> np.ndarray:
     """64 bits for each image, and 0 for a file that does not open. Nothing is decoded."""
     if images.hashes is not None:
         return images.hashes
-    found = each_image(images, lambda index: _hash(images.read(index)), range(len(images)))
+    found = each_image(images, lambda index: content_hash(images.read(index)), range(len(images)))
     return np.array([0 if isinstance(value, Unreadable) else value for value in found], np.int64)
 
 
-def checked(images: ImageSet, skip_unreadable: bool = False) -> ImageSet:
-    """The images with their hashes. Unreadable ones are an error, or are left out by name."""
+def checked(
+    images: Images, skip_unreadable: bool = False, examine: Callable[[int], int] | None = None
+) -> Images:
+    """The images with their hashes. Unreadable ones are an error, or are left out by name.
+
+    `examine` takes the place of the usual check of one image, and returns its hash.
+    """
     if images.hashes is not None:
         return images
 
@@ -37,9 +43,9 @@ def checked(images: ImageSet, skip_unreadable: bool = False) -> ImageSet:
         raw = images.read(index)
         if not isinstance(raw, Tensor):
             decode(raw, images.names[index], draft=True)
-        return _hash(raw)
+        return content_hash(raw)
 
-    found = list(each_image(images, check, range(len(images))))
+    found = list(each_image(images, examine or check, range(len(images))))
     faults = {at: value for at, value in enumerate(found) if isinstance(value, Unreadable)}
     if faults and (not skip_unreadable or len(faults) == len(images)):
         raise RobustvitError(

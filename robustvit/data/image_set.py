@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -98,6 +98,7 @@ class ImageSet:
         return self.subset(order[count:]), replace(self.subset(order[:count]), split="held-out")
 
 
+Images = TypeVar("Images", bound=ImageSet)
 # An opener for each split.
 Splits = dict[str, Callable[[], ImageSet]]
 

@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from robustvit.data.folders import is_litter, open_folder, subfolders
+from robustvit.data.decoding import SUFFIXES
+from robustvit.data.folders import is_litter, labelled_files, open_folder, subfolders
 from robustvit.data.image_set import ImageSet, Splits, Unlabelled
 from robustvit.data.named import NAMES, open_named
 from robustvit.data.parquet import open_parquet
@@ -92,6 +93,8 @@ class Source:
             raise RobustvitError(
                 f"--data {root}: no such file or folder, nor one of {some_of(NAMES)}"
             )
+        if root.is_file() and root.suffix.lower() in SUFFIXES and not self.labels:
+            return {"all": partial(labelled_files, root.parent, {root.name: ""}, labelled=False)}
         if root.is_file() and root.suffix.lower() != ".parquet":
             raise RobustvitError(f"--data {root} is neither a folder nor a Parquet file")
         if parquet_files := _parquet_files(root):

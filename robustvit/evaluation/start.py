@@ -38,6 +38,7 @@ from robustvit.results.folder import checked_against, writing_to
 from robustvit.results.outcomes import Ledger
 from robustvit.results.reuse import obstacle, write_image_list
 from robustvit.results.summary import Summary
+from robustvit.settings import several
 
 log = logging.getLogger(__name__)
 
@@ -80,9 +81,9 @@ def evaluate(
     for name, value in (("limit", limit), ("batch-size", batch_size)):
         if value is not None and not (isinstance(value, Integral) and value > 0):
             raise RobustvitError(f"--{name} must be a whole number, 1 or more")
-    suites = read_suites(_several(suite), _split_at_commas(eps))
+    suites = read_suites(several(suite), _split_at_commas(eps))
     where = choose_device(device)
-    models, named_surrogates = _several(model), _several(surrogates)
+    models, named_surrogates = several(model), several(surrogates)
     source, description = Source(data, labels, label_column, label_base), describe(description)
     check_surrogates(suites, named_surrogates)
     # No hash can see every change to a module in memory, so it resumes only when asked to.
@@ -134,7 +135,7 @@ def evaluate(
         manifest = describe_run(
             images, len(available), targets, list(crafters.values()), suites, cells, seed, precision
         )
-        manifest["groups"] = parse_groups(_several(groups), list(manifest["targets"]))
+        manifest["groups"] = parse_groups(several(groups), list(manifest["targets"]))
         folder = Path(out or default_folder(suites, manifest, reusable))
         if reuse and (reason := obstacle(Path(reuse), manifest)):
             raise RobustvitError(f"--reuse {reuse} holds a run with {reason}")
@@ -171,10 +172,6 @@ def evaluate(
         return execute(run, progress)
 
 
-def _several(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
 def _split_at_commas(value: Any) -> list[Any]:
-    parts = (part.strip() for item in _several(value) for part in str(item).split(","))
+    parts = (part.strip() for item in several(value) for part in str(item).split(","))
     return [part for part in parts if part]

@@ -3,21 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from robustvit.data.checking import content_hashes
 from robustvit.data.decoding import shape_of
-from robustvit.data.image_set import ImageSet
+from robustvit.data.image_set import Images, ImageSet
 from robustvit.data.preprocessing import LARGEST_SMALL_IMAGE
 from robustvit.data.sources import Source
 from robustvit.errors import RobustvitError
 from robustvit.models.classifier import Classifier
 from robustvit.models.loading import Model
-
-Images = TypeVar("Images", bound=ImageSet)
 
 
 def choose_images(
@@ -26,7 +24,7 @@ def choose_images(
     """Unless a split is asked for, the images that a target was trained on are left out."""
     if source.data is None:
         stated = {key: value for key, value in vars(source).items() if value is not None}
-        source = replace(_own_data(targets), **stated)
+        source = replace(own_data(targets), **stated)
     images = source.open(split, needs_labels)
     if images.split == "train":
         return images.noting("These are the images of the training split.")
@@ -34,7 +32,7 @@ def choose_images(
     return unseen(images, source, targets) if is_undivided else images
 
 
-def _own_data(targets: Sequence[Classifier]) -> Source:
+def own_data(targets: Sequence[Classifier]) -> Source:
     records = [(target.training_data or {}).get("test_source") for target in targets]
     known = [record for record in records if record]
     if not known:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from robustvit.data.preprocessing import Preprocessing
 from robustvit.errors import RobustvitError, first_line, suggestion
 from robustvit.models.nested import NestedPair
+from robustvit.models.segmenter import Segmenter
 from robustvit.settings import check_keys
 
 # A checkpoint chooses these and nothing else: timm has other options that open files.
@@ -52,8 +53,12 @@ class Architecture:
     name: str
     options: dict[str, Any] = field(default_factory=dict)
     nested_pair: bool = False
+    segmenter: bool = False
 
     def build(self, pretrained: bool = False) -> Any:
+        if self.segmenter:
+            encoder = Architecture(self.name, self.options | {"num_classes": 0}).build(pretrained)
+            return Segmenter(encoder, self.options["num_classes"])
         if self.nested_pair:
             return NestedPair(self._one(pretrained), self._one(pretrained))
         return self._one(pretrained)

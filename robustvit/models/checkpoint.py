@@ -61,18 +61,23 @@ class Checkpoint:
             raise RobustvitError(
                 f"{path} has learnt only the jigsaw task; fine-tune it with --init"
             )
+        if self.architecture.segmenter:
+            raise RobustvitError(f"{path} is a segmenter; score it with `robustvit segment eval`")
+        return self.restored(path, ema)
+
+    def restored(self, path: Path, ema: bool) -> Classifier:
         if ema and self.ema is None:
             raise RobustvitError(f"{path} has no EMA weights")
         network = self.architecture.build()
         load_weights(network, self.ema if ema and self.ema else self.model, path)
-        kind = "with" if self.jigsaw else "without"
+        kind = f"trained {'with' if self.jigsaw else 'without'} the jigsaw branch"
+        kind = "under Segmenter's decoder" if self.architecture.segmenter else kind
         return Classifier(
             network,
             self.preprocessing,
             tuple(self.classes),
             name=path.name,
-            description=f"{self.architecture.name} trained {kind} the jigsaw branch"
-            + ", EMA weights" * ema,
+            description=f"{self.architecture.name} {kind}" + ", EMA weights" * ema,
             training_data=self.data,
             unfinished="resume" in self.training,
         )

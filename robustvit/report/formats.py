@@ -47,6 +47,12 @@ def markdown_table(table: Table) -> list[str]:
     return [line(table.header), line(rule), *map(line, table.rows)]
 
 
+def markdown_page(title: str, table: Table, lines: Sequence[str], pictures: Sequence[str]) -> str:
+    parts = [f"# {title}", markdown_text(table.title), "\n".join(markdown_table(table))]
+    parts += ["\n".join(f"- {markdown_text(line)}" for line in lines)]
+    return "\n\n".join(parts + [f"![{name}]({name})" for name in pictures]) + "\n"
+
+
 def as_markdown(content: Content) -> str:
     summary, lines = content.summary, ["# Robustness report", ""]
     lines += ["**Verdict.** " + markdown_text(" ".join(content.verdict())), ""]

@@ -7,7 +7,7 @@ from typing import Any
 from robustvit.report.content import Content
 from robustvit.results.budgets import budget_text, distance_text
 from robustvit.results.comparison import Comparison
-from robustvit.results.statistics import Estimate, accuracy_text, median
+from robustvit.results.statistics import Estimate, accuracy_text, estimate_text, median
 
 Cell = dict[str, Any]
 
@@ -22,7 +22,7 @@ class Table:
 
 def _estimate_text(estimate: Estimate, unit: str, sign: str = "") -> str:
     if unit == "points":
-        return "{:+.1f} ({:+.1f} to {:+.1f})".format(*estimate)
+        return estimate_text(estimate, signed=True)
     low, high = (distance_text(end, unit, sign).removesuffix("/255") for end in estimate[1:])
     return f"{distance_text(estimate[0], unit, sign)} ({low} to {high})"
 

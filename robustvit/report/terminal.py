@@ -1,5 +1,7 @@
 """Tables for the terminal."""
 
+from collections.abc import Iterable
+
 import rich.table
 from rich import box
 from rich.console import Console
@@ -25,11 +27,17 @@ def print_table(table: Table) -> None:
     console.print(drawn)
 
 
+def print_notes(notes: Iterable[str]) -> None:
+    for note in dict.fromkeys(notes):
+        print(one_line(f"Note: {note}"))
+
+
 def print_summary(summary: Summary) -> None:
     content = Content(summary)
     plain = any(cell["figure"] == "top1" for cell in summary.cells.values())
     title = caption(summary) + " Transfer cells show plain top-1." * plain
     print_table(side_by_side(content, title, list(summary.cells)))
-    for line in (*content.verdict(), *(f"Note: {caution}" for caution in cautions(content))):
+    for line in content.verdict():
         print(one_line(line))
+    print_notes(cautions(content))
     print(f"Report: {summary.folder / 'report.md'}, and report.html beside it")

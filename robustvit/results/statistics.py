@@ -4,6 +4,7 @@ import numpy as np
 from scipy import special, stats
 
 LEVEL = 0.05
+LEAST_IMAGES_FOR_JACKKNIFE = 10
 Estimate = tuple[float, float, float]  # a value, and its 95% interval
 
 
@@ -15,7 +16,27 @@ def interval(correct: int, n: int) -> tuple[float, float]:
 
 def accuracy_text(percent: float, n: int) -> str:
     """Such as `80.0 (71.1–86.7)`."""
-    return "{:.1f} ({:.1f}–{:.1f})".format(percent, *interval(round(percent * n / 100), n))
+    return estimate_text((percent, *interval(round(percent * n / 100), n)))
+
+
+def jackknife(value: float, without_each: np.ndarray, least: float) -> Estimate:
+    """A percentage's interval from its values with each image left out. NaN for too few images."""
+    n = len(without_each)
+    if n < LEAST_IMAGES_FOR_JACKKNIFE:
+        return float(value), np.nan, np.nan
+    reach = float(stats.t.ppf(1 - LEVEL / 2, n - 1) * np.sqrt((n - 1) * without_each.var()))
+    return float(value), max(float(value) - reach, least), min(float(value) + reach, 100)
+
+
+def mean_percent(shares: np.ndarray) -> Estimate:
+    """For a mean, the jackknife's interval is Student's."""
+    without_each = (shares.sum() - shares) / max(len(shares) - 1, 1)
+    return jackknife(100 * shares.mean(), 100 * without_each, 0)
+
+
+def estimate_text(estimate: Estimate, signed: bool = False) -> str:
+    value, span = ("{:+.1f}", " ({:+.1f} to {:+.1f})") if signed else ("{:.1f}", " ({:.1f}–{:.1f})")
+    return (value if np.isnan(estimate[1]) else value + span).format(*estimate)
 
 
 def paired_difference(wins: int, losses: int, n: int) -> Estimate:

@@ -4,58 +4,48 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from timm.data import ImageNetInfo
 from timm.layers import resample_abs_pos_embed
 from timm.models.swin_transformer import SwinTransformer, checkpoint_filter_fn
 
 from robustvit.errors import RobustvitError
-from robustvit.models.architectures import Architecture
+from robustvit.models.architectures import SMALL_NETWORKS
 from robustvit.models.checkpoint import Checkpoint
-from robustvit.models.description import Description, parse_model, refuse_unused
-from robustvit.models.foreign import Foreign, open_checkpoint
-from robustvit.models.loading import load
-from robustvit.models.registry import file_of, named_models, timm_name
-from robustvit.models.weights import load_weights
+from robustvit.models.description import Description
+from robustvit.models.opening import open_model
+from robustvit.models.registry import named_models, timm_name
+from robustvit.models.weights import Weights, load_weights
 
 log = logging.getLogger(__name__)
-SWIN_22K_OUTPUTS = 21_841
 
 
 def open_donor(given: str | Path, description: Description) -> Checkpoint:
-    """`given` is a file, a name in checkpoints.yaml or timm:NAME."""
-    _, model, own = parse_model(given)
-    path, entry = Path(model).expanduser(), named_models().get(str(model))
-    description = description | own
-    if entry and not entry.timm:
-        path, description = (
-            file_of(str(model), entry),
-            entry.preprocessing | entry.description | own,
-        )
-    if not path.is_file():
-        refuse_unused(set(own), str(model))
-        return _pretrained(str(model))
-    donor = open_checkpoint(path, description)
-    if donor.architecture.nested_pair:
-        raise RobustvitError(f"{path} holds two networks, and cannot start a run")
-    if isinstance(donor, Foreign):
-        load_weights(donor.architecture.build(), donor.model, path)  # only to check them
-        log.info("%s: %s; %s.", path.name, donor.account, donor.preprocessing)
-        return donor
-    refuse_unused(set(own), path.name)
-    if timm_name(description.get("arch", donor.architecture.name)) != donor.architecture.name:
-        raise RobustvitError(f"{path} is a {donor.architecture.name}; leave out --arch")
+    name, donor = open_model(given, description)
+    if donor.architecture.nested_pair or donor.architecture.segmenter:
+        held = "a segmenter" if donor.architecture.segmenter else "two networks"
+        raise RobustvitError(f"{name} holds {held}, and cannot start a run")
     return donor
 
 
-def _pretrained(given: str) -> Checkpoint:
-    if given not in named_models() and not given.startswith("timm:"):
-        raise RobustvitError(f"--init {given} is neither a file nor a named model")
-    model, name = load(given), timm_name(given)
-    classes = model.classes
-    if len(classes) == SWIN_22K_OUTPUTS and name.startswith("swin"):
-        # Swin's authors pick their 1,000 rows by position in this list, not in timm's 22k list.
-        classes = tuple(sorted(ImageNetInfo("imagenet-21k-goog").label_names()))[: len(classes)]
-    return Checkpoint(model.network.state_dict(), Architecture(name), classes, model.preprocessing)
+def pretrained_name(arch: str) -> str:
+    if arch in SMALL_NETWORKS:
+        raise RobustvitError(f"{arch} has no pretrained weights; use --recipe small-images")
+    return arch if arch in named_models() else f"timm:{timm_name(arch)}"
+
+
+def with_resized_positions(
+    weights: Weights, vit: Any, donor: Checkpoint, interpolation: str = "bicubic"
+) -> Weights:
+    if "pos_embed" not in weights or weights["pos_embed"].shape == vit.pos_embed.shape:
+        return weights
+    patch = vit.patch_embed.patch_size
+    positions = resample_abs_pos_embed(
+        weights["pos_embed"],
+        list(vit.patch_embed.grid_size),
+        [side // step for side, step in zip(donor.preprocessing.size, patch, strict=True)],
+        num_prefix_tokens=0 if vit.no_embed_class else vit.num_prefix_tokens,
+        interpolation=interpolation,
+    )
+    return weights | {"pos_embed": positions}
 
 
 def inherit(network: Any, classes: tuple[str, ...], donor: Checkpoint) -> None:
@@ -63,14 +53,7 @@ def inherit(network: Any, classes: tuple[str, ...], donor: Checkpoint) -> None:
     head = network.get_classifier()
     prefix = next(name for name, part in network.named_modules() if part is head) + "."
     weights = {key: value for key, value in donor.model.items() if not key.startswith(prefix)}
-    if "pos_embed" in weights and weights["pos_embed"].shape != network.pos_embed.shape:
-        patch = network.patch_embed.patch_size
-        weights["pos_embed"] = resample_abs_pos_embed(
-            weights["pos_embed"],
-            list(network.patch_embed.grid_size),
-            [side // step for side, step in zip(donor.preprocessing.size, patch, strict=True)],
-            num_prefix_tokens=0 if network.no_embed_class else network.num_prefix_tokens,
-        )
+    weights = with_resized_positions(weights, network, donor)
     if isinstance(network, SwinTransformer):  # a small input shrinks its windows' bias tables
         weights = checkpoint_filter_fn(weights, network)
     row_of = {name: row for row, name in enumerate(donor.classes)}

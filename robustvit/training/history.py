@@ -11,6 +11,7 @@ Row = dict[str, float]
 PANELS = {
     "Classification loss": ("train_class_loss", "val_class_loss"),
     "Accuracy, %": ("val_top1", "val_ema_top1", "val_pgd_top1"),
+    "Segmentation, %": ("val_pixel_accuracy", "val_mean_iou"),
     "Jigsaw loss": ("train_jigsaw_loss", "val_jigsaw_loss", "jigsaw_loss_chance"),
     "Patches placed, %": ("train_jigsaw_accuracy", "val_jigsaw_accuracy", "jigsaw_accuracy_chance"),
 }
@@ -24,6 +25,8 @@ def describe(row: Row) -> str:
     phrases = {
         "train_loss": "loss {train_loss:.3f}",
         "val_top1": "validation top-1 {val_top1:.1f}%",
+        "val_mean_iou": "validation pixel accuracy {val_pixel_accuracy:.1f}%, "
+        "mIoU {val_mean_iou:.1f}%",
         "val_pgd_top1": "under PGD {val_pgd_top1:.1f}%",
         "val_kept_features": "with {val_kept_features:.0f} features",
         "train_jigsaw_loss": "jigsaw loss {train_jigsaw_loss:.2f} "

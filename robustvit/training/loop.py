@@ -19,7 +19,6 @@ from robustvit.models.checkpoint import Checkpoint
 from robustvit.progress import progress_bar
 from robustvit.training import history
 from robustvit.training.objectives.base import Measures
-from robustvit.training.scoring import score
 from robustvit.training.splits import TrainingData
 from robustvit.training.stepping import Learner
 
@@ -112,8 +111,7 @@ class Loop:
 
     def _validate(self) -> None:
         step, rows, ema = self.state["step"], self.state["history"], self.learner.ema
-        measures = score(
-            self.objective,
+        measures = self.objective.score(
             self.data.validation,
             self.ranks,
             self.machine.micro_batch,
@@ -171,7 +169,7 @@ class Loop:
         self.objective.model.network.load_state_dict(self.checkpoint.model)
         if self.checkpoint.jigsaw:
             self.objective.jigsaw_heads().load_state_dict(self.checkpoint.jigsaw)
-        measures = score(self.objective, self.data.test, self.ranks, self.machine.micro_batch)
+        measures = self.objective.score(self.data.test, self.ranks, self.machine.micro_batch)
         self.state["test"] = {name: float(v) for name, v in measures.items() if v.ndim == 0}
         self.state["test"]["n"] = len(self.data.test)
         if self.leads:

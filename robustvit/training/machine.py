@@ -6,7 +6,7 @@ import torch
 
 from robustvit.devices import usable_cores
 from robustvit.errors import RobustvitError
-from robustvit.training.batches import Batches
+from robustvit.training.feed import Feed
 
 # Pixels to a micro-batch: 16 images of 224×224 on a CPU, and 128 on a GPU.
 MICRO_BATCH_PIXELS = {"cpu": 16 * 224 * 224, "cuda": 128 * 224 * 224}
@@ -23,7 +23,7 @@ class Machine:
 
 
 def tune(
-    batches: Batches,
+    batches: Feed,
     device: torch.device,
     precision: str,
     compile: bool | None,

@@ -16,9 +16,9 @@ from robustvit.models.checkpoint import Checkpoint
 from robustvit.models.classifier import Classifier, adjusted
 from robustvit.models.description import Description
 from robustvit.models.nested import NestedPair
-from robustvit.models.registry import named_models, timm_name
+from robustvit.models.registry import timm_name
 from robustvit.models.weights import Weights
-from robustvit.training.donors import inherit, open_donor
+from robustvit.training.donors import inherit, open_donor, pretrained_name
 from robustvit.training.recipe import Recipe
 
 
@@ -42,14 +42,7 @@ def starting_point(
         if len(donors) > 1:
             raise RobustvitError("only co-teaching takes two --init checkpoints")
         if recipe.pretrained and not donors:
-            if recipe.arch in SMALL_NETWORKS:
-                raise RobustvitError(
-                    f"{recipe.arch} has no pretrained weights; use --recipe small-images"
-                )
-            named = (
-                recipe.arch if recipe.arch in named_models() else f"timm:{timm_name(recipe.arch)}"
-            )
-            donors = [open_donor(named, {})]
+            donors = [open_donor(pretrained_name(recipe.arch), {})]
         return _single(recipe, classes, shape, donors[0] if donors else None)
     if len(donors) != 2:
         raise RobustvitError("co-teaching starts from two trained models; give --init twice")

@@ -1,15 +1,22 @@
-"""AdamW and its schedule, as a recipe describes them."""
+"""The optimiser and its schedule, as a recipe describes them."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from timm.scheduler import CosineLRScheduler
+from timm.scheduler import CosineLRScheduler, PolyLRScheduler
 
 from robustvit.training.objectives.base import Objective
 from robustvit.training.recipe import Recipe
 
+MOMENTUM = 0.9
+CURVES: dict[str, Any] = {
+    "cosine": CosineLRScheduler,
+    "polynomial": partial(PolyLRScheduler, power=0.9),
+}
 
-def make_optimizer(objective: Objective, recipe: Recipe, batch: int) -> torch.optim.AdamW:
+
+def make_optimizer(objective: Objective, recipe: Recipe, batch: int) -> torch.optim.Optimizer:
     heads = [objective.branches, *(net.get_classifier() for net in objective.nets)]
     in_a_head = {id(weight) for head in heads for weight in head.parameters()}
     undecayed = {name for net in objective.nets for name in getattr(net, "no_weight_decay", set)()}
@@ -20,13 +27,12 @@ def make_optimizer(objective: Objective, recipe: Recipe, batch: int) -> torch.op
         factor = recipe.head_rate_factor if id(weight) in in_a_head else 1.0
         if weight.requires_grad:
             groups.setdefault((decay, factor), []).append(weight)
-    return torch.optim.AdamW(
-        # timm's schedulers multiply each group's rate by its lr_scale.
-        [{"params": ws, "weight_decay": d, "lr_scale": f} for (d, f), ws in groups.items()],
-        lr=recipe.learning_rate * _scale(recipe, batch),
-        betas=(recipe.betas[0], recipe.betas[1]),
-        fused=True,
-    )
+    # timm's schedulers multiply each group's rate by its lr_scale.
+    parameters = [{"params": ws, "weight_decay": d, "lr_scale": f} for (d, f), ws in groups.items()]
+    rate = recipe.learning_rate * _scale(recipe, batch)
+    if recipe.optimizer == "sgd":
+        return torch.optim.SGD(parameters, rate, momentum=MOMENTUM, nesterov=True)
+    return torch.optim.AdamW(parameters, rate, (recipe.betas[0], recipe.betas[1]), fused=True)
 
 
 def _scale(recipe: Recipe, batch: int) -> float:
@@ -34,7 +40,7 @@ def _scale(recipe: Recipe, batch: int) -> float:
 
 
 class Schedule:
-    """Linear warm-up, then a cosine. The rate is a function of the step alone."""
+    """Linear warm-up, then a falling curve. The rate is a function of the step alone."""
 
     def __init__(
         self,
@@ -55,7 +61,7 @@ class Schedule:
         self.tick = steps_per_epoch if self.by_epoch else 1
         warmup = min(warmup, self.steps // 5)
         scale = _scale(recipe, batch) if recipe.scale_all_rates else 1.0
-        self._cosine = CosineLRScheduler(
+        self._curve = CURVES[recipe.rate_curve](
             optimizer,
             t_initial=-(-self.steps // self.tick),
             lr_min=recipe.final_rate * scale,
@@ -65,4 +71,4 @@ class Schedule:
 
     def set(self, step: int) -> None:
         # DeiT steps its schedule after each epoch, with that epoch's number, so it lags by one.
-        self._cosine.step(max(step // self.tick - self.by_epoch, 0))
+        self._curve.step(max(step // self.tick - self.by_epoch, 0))

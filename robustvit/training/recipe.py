@@ -53,7 +53,7 @@ class Recipe:
     weight_init: Literal["timm", "xavier"] = "timm"
     drop_path: float = 0.0
 
-    objective: Literal["supervised", "pretext", "co-teaching"] = "supervised"
+    objective: Literal["supervised", "pretext", "co-teaching", "segmentation"] = "supervised"
     jigsaw: bool = False
     eta: float = 0.1
     mask_ratio: float = 0.5
@@ -66,6 +66,7 @@ class Recipe:
     epochs: int | None = None
     steps: int | None = None
     batch_size: int = 128
+    optimizer: Literal["adamw", "sgd"] = "adamw"
     learning_rate: float = 1e-3
     rate_batch: int | None = None
     scale_all_rates: bool = False
@@ -75,6 +76,7 @@ class Recipe:
     warmup_share: float | None = None
     warmup_epochs: int | None = None
     warmup_steps: int | None = None
+    rate_curve: Literal["cosine", "polynomial"] = "cosine"
     schedule: Literal["step", "epoch"] = "step"
     betas: tuple[float, ...] = (0.9, 0.999)
     weight_decay: float = 0.05
@@ -109,6 +111,8 @@ class Recipe:
             raise ValueError("betas are two numbers from 0 to below 1")
         if self.crop_pct is not None:
             Preprocessing(crop_pct=self.crop_pct)
+        if self.optimizer == "sgd" and self.betas != Recipe.betas:
+            raise ValueError("betas would have no effect on sgd")
         if not 0 < self.smallest_crop <= 1:
             raise ValueError("smallest_crop is a share of the image's area, up to 1")
         if self.batch_size % self.batch_multiple:

@@ -11,7 +11,7 @@ from torch import nn
 
 from robustvit.attacks.randomness import key_of
 from robustvit.errors import RobustvitError
-from robustvit.training.batches import Batch, Batches
+from robustvit.training.feed import Batch, Feed
 from robustvit.training.machine import Machine
 from robustvit.training.objectives.base import Measures, Objective
 from robustvit.training.optimization import Schedule, make_optimizer
@@ -19,9 +19,7 @@ from robustvit.training.ranks import Ranks
 
 
 class Learner:
-    def __init__(
-        self, objective: Objective, ranks: Ranks, batches: Batches, machine: Machine
-    ) -> None:
+    def __init__(self, objective: Objective, ranks: Ranks, batches: Feed, machine: Machine) -> None:
         self.objective = objective.to(ranks.device).train()
         self.recipe, self.ranks, self.batches, self.machine = (
             objective.recipe,

@@ -8,11 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustvit.attacks.randomness import uniform
+from robustvit.data.image_set import ImageSet
 from robustvit.models.jigsaw import JigsawBranch
 from robustvit.models.nested import NestedPair
 from robustvit.models.shortcuts import features
-from robustvit.training.batches import Batch
+from robustvit.training.feed import Batch
 from robustvit.training.networks import Start
+from robustvit.training.ranks import Ranks
 from robustvit.training.recipe import Recipe
 
 # Means over a batch. Accuracies are in percent.
@@ -52,8 +54,10 @@ class Objective(nn.Module, ABC):
         """The `loss` to minimise, and whatever else is worth plotting."""
 
     @abstractmethod
-    def measure(self, x: Tensor, label: Tensor, key: Tensor) -> Measures:
-        """Figures for held-out images."""
+    def score(
+        self, images: ImageSet, ranks: Ranks, batch_size: int, ema: nn.Module | None = None
+    ) -> Measures:
+        """Figures for held-out images, which the ranks share out."""
 
     def tune(self, measures: Measures) -> Measures:
         """A chance to set something by the validation figures, never by the test figures."""

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from robustvit.models.nested import nested_logits
 from robustvit.models.shortcuts import features
-from robustvit.training.batches import Batch
-from robustvit.training.objectives.base import Measures, Objective, percent
+from robustvit.training.feed import Batch
+from robustvit.training.objectives.base import Measures, percent
+from robustvit.training.objectives.by_image import ScoredByImage
 
 # The authors' scale of 100 is for 384 features. Other widths keep the proportion.
 NESTED_SCALE = 100 / 384
@@ -21,7 +22,7 @@ def kept_count_odds(width: int) -> Tensor:
     return torch.exp(-((torch.arange(1, width + 1) / (NESTED_SCALE * width)) ** 2))
 
 
-class CoTeaching(Objective):
+class CoTeaching(ScoredByImage):
     validates_first = prepares_whole_batch = True
 
     @property

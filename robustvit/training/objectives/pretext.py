@@ -2,13 +2,14 @@
 
 from torch import Tensor
 
-from robustvit.training.batches import Batch
+from robustvit.training.feed import Batch
 from robustvit.training.networks import Start
-from robustvit.training.objectives.base import Measures, Objective
+from robustvit.training.objectives.base import Measures
+from robustvit.training.objectives.by_image import ScoredByImage
 from robustvit.training.recipe import Recipe
 
 
-class Pretext(Objective):
+class Pretext(ScoredByImage):
     chosen_by = "jigsaw_accuracy"
 
     def __init__(self, start: Start, recipe: Recipe) -> None:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from robustvit.attacks.pgd import PGD
 from robustvit.settings import PixelDistance
-from robustvit.training.batches import Batch
+from robustvit.training.feed import Batch
 from robustvit.training.networks import Start
-from robustvit.training.objectives.base import Measures, Objective, percent
+from robustvit.training.objectives.base import Measures, percent
+from robustvit.training.objectives.by_image import ScoredByImage
 from robustvit.training.recipe import Recipe
 
 VALIDATION_ATTACK_STEPS = 10
@@ -19,7 +20,7 @@ VALIDATION_ATTACK_STEPS = 10
 RAMP_SHARE = 0.3
 
 
-class Supervised(Objective):
+class Supervised(ScoredByImage):
     def __init__(self, start: Start, recipe: Recipe) -> None:
         super().__init__(start, recipe)
         if recipe.adversarial:

@@ -1,0 +1,53 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from robustvit.cli import options
+from robustvit.cli.train import as_keywords, loop_options
+
+
+@click.group()
+def segment() -> None:
+    """Train and score Segmenter on a DeiT or Jigsaw-ViT."""
+
+
+@segment.command()
+@click.option("--data", required=True, metavar="DIR", help="In ADE20K's layout.")
+@click.option("--init", metavar="MODEL", help="The encoder.  [default: pretrained deit-small]")
+@click.option("--arch", metavar="NAME", help="The architecture of bare --init weights.")
+@click.option("--recipe", metavar="NAME|FILE", help="[default: segmenter]")
+@click.option("--overfit", is_flag=True, help="Score on the training images, to check a set-up.")
+@loop_options
+@click.option("--tensorboard", metavar="DIR", help="Also log there.")
+@click.option("--out", default="segmenter.pt", show_default=True, metavar="FILE")
+def train(**settings: Any) -> None:
+    """Train a mask decoder and its encoder. The same command resumes a stopped run."""
+    keywords = as_keywords(**settings)
+
+    from robustvit.segmentation.training import train_segmenter
+
+    train_segmenter(progress=True, **keywords)
+
+
+@segment.command("eval")
+@click.option("--target", "model", multiple=True, required=True, metavar="FILE", help="Repeatable.")
+@click.option("--data", metavar="DIR", help="[default: the checkpoint's own]")
+@options.split_option
+@click.option("--limit", type=options.COUNT, help="A seeded sample.")
+@options.skip_option
+@click.option("--stride", type=options.COUNT, help="Between windows.  [default: one window]")
+@click.option("--show", type=options.COUNT, default=6, show_default=True, help="Images to draw.")
+@click.option("--save-predictions", is_flag=True, help="As PNG files like the annotations.")
+@options.seed_option
+@options.device_option
+@click.option("--out", type=Path, default="reports/segmentation", show_default=True, metavar="DIR")
+def evaluate(**settings: Any) -> None:
+    """Print pixel accuracy and mIoU for each target, and draw overlays."""
+    from robustvit.report.terminal import print_notes, print_table
+    from robustvit.segmentation.evaluation import evaluate_segmenters
+
+    scores = evaluate_segmenters(progress=True, **settings)
+    print_table(scores.table)
+    print_notes(scores.notes)
+    click.echo(f"Report: {settings['out'] / 'segmentation.md'}, with overlays.png")

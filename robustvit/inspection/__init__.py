@@ -1,0 +1,1 @@
+"""Look inside a model: where it attends, and how it solves puzzles."""

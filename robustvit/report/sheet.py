@@ -1,0 +1,84 @@
+"""A grid of pictures under column titles, saved as one PNG file."""
+
+import textwrap
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from robustvit.errors import RobustvitError
+from robustvit.files import replacing
+from robustvit.report.formats import one_line
+
+MOST_IMAGES = 64
+INCHES_A_PANEL, DOTS_AN_INCH, MOST_DOTS = 1.9, 130, 16_000
+
+
+@dataclass(frozen=True)
+class Panel:
+    """C×H×W pixels in [0,1], or an H×W map, which is coloured from its least to its most."""
+
+    values: np.ndarray
+    caption: str = ""
+    # Areas to mark in red: left, top, width and height, in pixels.
+    marks: Sequence[tuple[int, int, int, int]] = ()
+    # Column, row and text.
+    words: Sequence[tuple[float, float, str]] = ()
+
+
+def check_count(count: int, option: str) -> None:
+    if not 1 <= count <= MOST_IMAGES:
+        raise RobustvitError(
+            f"{option} is from 1 to {MOST_IMAGES}, the most that one picture holds"
+        )
+
+
+def _wrapped(text: str, width: int) -> str:
+    text = one_line(text).encode(errors="backslashreplace").decode()
+    shortened = text if len(text) <= 2 * width else "…" + text[1 - 2 * width :]
+    return "\n".join(textwrap.wrap(shortened, width))
+
+
+def draw_sheet(
+    path: Path, titles: Sequence[str], rows: Sequence[Sequence[Panel]], scale: float = 1
+) -> None:
+    from matplotlib import rc_context  # slow to import
+    from matplotlib.figure import Figure
+
+    side, letters = INCHES_A_PANEL * scale, int(27 * scale)
+    size = (side * len(titles), (side + 0.25) * len(rows) + 0.3)
+    with rc_context({"text.parse_math": False, "font.size": 8}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure(figsize=size, layout="compressed")
+        grid = figure.subplots(len(rows), len(titles), squeeze=False)
+        for axes in grid.flat:
+            axes.set(xticks=[], yticks=[], frame_on=False)
+        for axes, title in zip(grid[0], titles, strict=True):
+            axes.set_title(_wrapped(title, letters - 3), fontsize=9, fontweight="bold")
+        for line, panels in zip(grid, rows, strict=True):
+            for axes, panel in zip(line, panels, strict=False):
+                _draw(axes, panel)
+                axes.set_xlabel(_wrapped(panel.caption, letters))
+        with replacing(path) as stream:
+            dots = min(DOTS_AN_INCH, MOST_DOTS / max(size))
+            figure.savefig(stream, format="png", dpi=dots, bbox_inches="tight")
+
+
+def _draw(axes: Any, panel: Panel) -> None:
+    from matplotlib.patches import Rectangle
+
+    values = panel.values
+    if values.ndim == 2:
+        axes.imshow(values, cmap="inferno", interpolation="nearest")
+    else:
+        axes.imshow(np.broadcast_to(values, (3, *values.shape[1:])).transpose(1, 2, 0).clip(0, 1))
+    for left, top, width, height in panel.marks:
+        veil = {"facecolor": (1, 0, 0, 0.4), "edgecolor": "white", "linewidth": 0.5}
+        axes.add_patch(Rectangle((left - 0.5, top - 0.5), width, height, **veil))  # type: ignore[arg-type]
+    plate = {"facecolor": "black", "alpha": 0.55, "pad": 1, "linewidth": 0}
+    for column, row, text in panel.words:
+        style = {"color": "white", "ha": "center", "va": "center", "fontsize": 7, "bbox": plate}
+        axes.text(column, row, _wrapped(text, 16), clip_on=True, **style)

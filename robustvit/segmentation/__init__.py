@@ -1,0 +1,1 @@
+"""Semantic segmentation with Segmenter, on the one training loop."""

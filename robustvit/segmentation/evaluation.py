@@ -1,0 +1,132 @@
+"""Score several segmenters on the same images (the paper's Table 9)."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from robustvit.data.checking import content_hashes
+from robustvit.data.label_spaces import is_placeholder
+from robustvit.data.sources import SPLIT_OF, Source
+from robustvit.devices import choose_device, measuring_on, private_generators
+from robustvit.errors import RobustvitError, some_of
+from robustvit.evaluation.subject import own_data, unseen
+from robustvit.files import replacing
+from robustvit.models.classifier import Classifier
+from robustvit.models.opening import open_model
+from robustvit.progress import progress_bar
+from robustvit.report.sheet import check_count
+from robustvit.segmentation.annotated import AnnotatedImages, open_annotated
+from robustvit.segmentation.metrics import pixel_counts
+from robustvit.segmentation.overlays import draw_overlays
+from robustvit.segmentation.scores import Scores
+from robustvit.segmentation.windows import predict
+from robustvit.settings import several
+
+log = logging.getLogger(__name__)
+
+
+def evaluate_segmenters(
+    model: str | Path | Sequence[str | Path],
+    data: str | Path | None = None,
+    *,
+    out: str | Path = "reports/segmentation",
+    split: str | None = None,
+    limit: int | None = None,
+    stride: int | None = None,
+    show: int = 6,
+    save_predictions: bool = False,
+    skip_unreadable: bool = False,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    progress: bool = False,
+) -> Scores:
+    """Write segmentation.md and .csv, classes.csv and overlays.png. Keywords are the options."""
+    check_count(show, "--show")
+    where, out = choose_device(device), Path(out)
+    with private_generators(seed):
+        targets = _open_all(several(model))
+    if stride is not None and not 1 <= stride <= min(t.preprocessing.size[0] for t in targets):
+        raise RobustvitError("--stride is from 1 to the window's side, or pixels would be missed")
+    images = _choose(data, split, targets).sample(limit, seed).checked(skip_unreadable)
+    notes = [*images.notes]
+    for target in targets:
+        _check_classes(target, images)
+        seen = (target.training_data or {}).get("seen", torch.empty(0)).numpy()
+        if count := np.isin(content_hashes(images), seen).sum():
+            notes.append(
+                f"{target.name} was trained on {count} of these images; this is no benchmark."
+            )
+        notes += target.notes
+    out.mkdir(parents=True, exist_ok=True)  # a read-only place must not wait for the end
+
+    counts = np.zeros((len(targets), len(images), 3, len(images.classes)), dtype=np.int64)
+    shown: dict[int, list[np.ndarray]] = {at: [] for at in images.spread_order(seed)[:show]}
+    with progress_bar(len(targets) * len(images), progress) as advance, measuring_on(where):
+        for number, target in enumerate(targets):
+            target.eval().to(where)
+            for at, name in enumerate(images.names):
+                picture, truth = images.example(at)
+                predicted = predict(target, picture, stride)
+                counts[number, at] = pixel_counts(predicted, truth, len(images.classes))
+                if at in shown:
+                    shown[at].append(predicted)
+                if save_predictions:
+                    path = out / f"predictions-{number + 1}" / Path(name).with_suffix(".png")
+                    with replacing(path) as stream:  # numbered as the annotations are
+                        Image.fromarray(predicted + 1).save(stream, "PNG")
+                advance(1, target.name)
+            target.cpu()
+    if not counts.any():
+        raise RobustvitError(f"every pixel of {images.source} is 0, which means unlabelled")
+
+    names = [target.name for target in targets]
+    method = [
+        f"{t.name}: {t.description}; weights {t.weights_hash()[:12]}; windows of "
+        f"{t.preprocessing.size[0]} pixels, stride {stride or t.preprocessing.size[0]}."
+        for t in targets
+    ]
+    part = "" if images.split == "all" else f" ({images.split})"
+    scores = Scores(names, images.source + part, images.classes, counts, tuple(notes))
+    draw_overlays(out / "overlays.png", images, names, shown)
+    scores.write(out, method)
+    return scores
+
+
+def _open_all(models: Sequence[str | Path]) -> list[Classifier]:
+    opened, targets = [open_model(model, {}) for model in models], []
+    if not opened:
+        raise RobustvitError("no model was given")
+    names = [name for name, _ in opened]
+    for typed, (name, checkpoint) in zip(models, opened, strict=True):
+        if not checkpoint.architecture.segmenter:
+            raise RobustvitError(f"{name} is a classifier; give it to `segment train` as --init")
+        target = checkpoint.restored(Path(name), ema=False)
+        targets.append(target.variant(name=name if names.count(name) == 1 else str(typed)))
+    if len({target.name for target in targets}) < len(targets):
+        raise RobustvitError("a target is given twice; NAME=MODEL tells two apart")
+    return targets
+
+
+def _choose(
+    data: str | Path | None, split: str | None, targets: Sequence[Classifier]
+) -> AnnotatedImages:
+    source = own_data(targets) if data is None else Source(data)
+    splits = open_annotated(source.data)
+    usual = next(name for name in ("test", "val", "all", "train") if name in splits)
+    if (images := splits.get(SPLIT_OF.get(split.lower(), split) if split else usual)) is None:
+        raise RobustvitError(f"{source.data} has no split {split}, only {some_of(splits)}")
+    return unseen(images, source, targets) if split is None and usual == "all" else images
+
+
+def _check_classes(target: Classifier, images: AnnotatedImages) -> None:
+    ours, theirs = ([name.casefold() for name in c] for c in (target.classes, images.classes))
+    is_unnamed = is_placeholder(ours) or is_placeholder(theirs)
+    if len(ours) != len(theirs) or not (is_unnamed or ours == theirs):
+        raise RobustvitError(
+            f"{target.name} has the classes {some_of(target.classes)}, but {images.source} has "
+            f"{some_of(images.classes)}"
+        )

@@ -1,0 +1,138 @@
+"""Put a new decoder on a trained ViT, and hand it to the loop."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from robustvit.data.checking import content_hash, content_hashes
+from robustvit.data.sources import Source
+from robustvit.errors import RobustvitError, some_of
+from robustvit.files import digest
+from robustvit.models.checkpoint import Checkpoint
+from robustvit.models.classifier import Classifier, adjusted
+from robustvit.models.description import describe
+from robustvit.models.weights import load_weights
+from robustvit.segmentation.annotated import AnnotatedImages, open_annotated
+from robustvit.segmentation.crops import Crops
+from robustvit.segmentation.objective import Segmentation
+from robustvit.training.donors import open_donor, pretrained_name, with_resized_positions
+from robustvit.training.fitting import Plan, fit, split_settings
+from robustvit.training.networks import Start
+from robustvit.training.recipe import Recipe, read_recipe
+from robustvit.training.splits import TrainingData
+
+log = logging.getLogger(__name__)
+# Less than a classifier holds out, because each image is scored whole after every epoch.
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 400
+FOR_CLASSIFIERS = (
+    *("crop_pct", "grid", "embed_dim", "depth", "num_heads", "mlp_ratio", "positions"),
+    *("weight_init", "jigsaw", "eta", "mask_ratio", "jigsaw_positions", "adversarial_steps"),
+    *("forget_rate", "ema_decay", "smallest_crop", "rand_augment", "erasing", "mixup", "cutmix"),
+    "balance_classes",
+)
+
+
+@dataclass(frozen=True)
+class SegmentationData(TrainingData):
+    train: AnnotatedImages
+    validation: AnnotatedImages
+    test: AnnotatedImages
+
+    @property
+    def fingerprint(self) -> str:
+        parts = (self.train, self.validation, self.test)
+        files = (images.annotations[name] for images in parts for name in images.names)
+        annotations = [content_hash(path.read_bytes()) for path in files]
+        return digest(super().fingerprint, annotations, self.train.classes)
+
+    def record(self) -> dict[str, Any]:
+        if self.test is not self.train:
+            return super().record()
+        return super().record() | {"seen": torch.from_numpy(np.unique(content_hashes(self.train)))}
+
+
+def train_segmenter(
+    data: str | Path,
+    *,
+    init: str | Path | None = None,
+    recipe: str | Path = "segmenter",
+    out: str | Path = "segmenter.pt",
+    overfit: bool = False,
+    skip_unreadable: bool = False,
+    seed: int = 0,
+    **settings: Any,
+) -> Checkpoint:
+    """Train Segmenter on `init`, or go on with the run in `out`. Keywords are as for `train`."""
+    options, overrides = split_settings(settings)
+    chosen = read_recipe(recipe, overrides)
+    _refuse_ignored(chosen, recipe, bool(init))
+    splits = _divided(data, overfit, skip_unreadable)
+
+    def plan() -> Plan:
+        given = init or pretrained_name(chosen.arch)
+        donor = open_donor(given, describe({"arch": overrides.get("arch")}))
+        start = _start(donor, str(given), chosen, splits.train.classes)
+        crops = Crops(splits.train, start.model.preprocessing, chosen, seed)
+        return Plan(recipe, start, Segmentation(start, chosen), splits, lambda: crops, True)
+
+    checkpoint = fit(plan, Path(out), seed, **options)
+    if overfit:
+        log.info("Those are its training images: this checks the code, and is no benchmark.")
+    return checkpoint
+
+
+def _refuse_ignored(recipe: Recipe, name: object, has_init: bool) -> None:
+    if recipe.objective != "segmentation":
+        raise RobustvitError(f"{name} is no segmentation recipe; give yours `base: segmenter`")
+    if not (has_init or recipe.pretrained):
+        raise RobustvitError("Segmenter starts from a trained ViT; give --init")
+    changed = [key for key in FOR_CLASSIFIERS if getattr(recipe, key) != getattr(Recipe, key)]
+    if changed := changed + ["augment: shift"] * (recipe.augment == "shift"):
+        raise RobustvitError(f"{some_of(changed)} would have no effect on segmentation")
+
+
+def _divided(data: str | Path, overfit: bool, skip_unreadable: bool) -> SegmentationData:
+    splits, source = open_annotated(data), Source(data, named=False)
+    train = splits.get("train") or splits.get("all")
+    if overfit:
+        train = (train or next(iter(splits.values()))).checked(skip_unreadable)
+        return SegmentationData(train, train, train, source, source)
+    if train is None:
+        raise RobustvitError(f"{data} has no training split")
+    held = [splits[name] for name in ("test", "val") if name in splits]
+    while len(held) < 2:  # the published validation split is reported, so it must not choose too
+        train, part = train.hold_out(HELD_OUT_SHARE, MOST_HELD_OUT)
+        held.append(part)
+    train, test, validation = (images.checked(skip_unreadable) for images in (train, *held))
+    return SegmentationData(train, validation, test, source, source)
+
+
+def _start(donor: Checkpoint, name: str, recipe: Recipe, classes: tuple[str, ...]) -> Start:
+    if donor.architecture.family != "vit":
+        raise RobustvitError(
+            f"Segmenter needs a ViT or DeiT, and {name} is {donor.architecture.name}"
+        )
+    window = recipe.input_size or min(donor.preprocessing.size)
+    shape = adjusted(
+        donor.preprocessing, {"size": window, "crop_pct": 1, "interpolation": "bilinear"}
+    )
+    options = {
+        "num_classes": len(classes),
+        "img_size": shape.size,
+        "drop_path_rate": recipe.drop_path,
+    }
+    architecture = replace(
+        donor.architecture, options=donor.architecture.options | options, segmenter=True
+    )
+    network = architecture.build()
+    if any(window % step for step in network.encoder.patch_embed.patch_size):
+        patch = network.encoder.patch_embed.patch_size[0]
+        raise RobustvitError(f"input_size must be a multiple of the patch size, {patch}")
+    weights = {k: v for k, v in donor.model.items() if not k.startswith(("head.", "head_dist."))}
+    weights = with_resized_positions(weights, network.encoder, donor, "bilinear")
+    load_weights(network.encoder, weights, name)
+    return Start(Classifier(network, shape, classes), architecture, [None])
