@@ -26,6 +26,7 @@ from robustvit.files import bundled
 from robustvit.models.architectures import Architecture
 from robustvit.models.checkpoint import Checkpoint
 from robustvit.models.jigsaw import JigsawBranch
+from robustvit.models.loading import load_all
 from robustvit.models.registry import download_place
 
 X = torch.rand(2, 3, 224, 224, generator=seeded(0))
@@ -148,6 +149,31 @@ def test_lightnings_wrapper_settings_and_ema(pickled_class):
         assert same_logits(robustvit.load("w.ckpt"), plain)
         assert same_logits(robustvit.load("w.ckpt", ema=True), average)
         assert "criterion.weight" in robustvit.load("w.ckpt").account
+
+
+def test_saved_settings_are_read_where_they_are_clear_and_asked_for_where_not():
+    weights = small().state_dict()
+
+    def preprocessing(**around):
+        torch.save({"state_dict": weights, "arch": "test_resnet"} | around, "w.pth")
+        return robustvit.load("w.pth").preprocessing
+
+    usual = preprocessing()
+    assert preprocessing(hyper_parameters={"std": 0.1}) == usual
+    nested = preprocessing(hyper_parameters={"cfg": {"mean": 0.3, "std": 0.2, "img_size": 96}})
+    assert (nested.mean, nested.std, nested.size) == ((0.3,), (0.2,), (96, 96))
+    reference = preprocessing(args=argparse.Namespace(val_crop_size=176, val_resize_size=220))
+    assert (reference.size, reference.crop_pct) == ((176, 176), 0.8)
+    assert preprocessing(args=argparse.Namespace(repeated_aug=True)).std == (0.229, 0.224, 0.225)
+    with pytest.raises(RobustvitError, match="give --mean and --std"):
+        preprocessing(hyper_parameters={"mean": np.zeros(3), "std": np.ones(3)})
+
+
+def test_one_target_can_decline_a_shared_ema():
+    plain, average = small(), small(seed=1)
+    torch.save({"model": plain.state_dict(), "model_ema": average.state_dict()}, "w.pth")
+    both = load_all(["a=w.pth::ema=false", "b=w.pth"], {"arch": "test_resnet", "ema": True})
+    assert [torch.equal(model.network(X), plain(X)) for model in both] == [True, False]
 
 
 def test_no_network_and_no_normalisation_is_passed_over_in_silence():

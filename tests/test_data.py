@@ -219,6 +219,64 @@ def test_imagenets_flat_validation_folder_as_kaggle_and_caffe_label_it(tmp_path)
         assert list(labels_of(source).values()) == [65, 970]  # the published first two labels
 
 
+def test_a_column_of_truth_beats_one_of_guesses_and_vague_columns_must_agree(tmp_path):
+    def read(text):
+        (tmp_path / "l.csv").write_text(text)
+        return list(read_labels(tmp_path / "l.csv", NAMES).labels.values())
+
+    assert read("file,class,true_class\na1,1,2\nc3,1,3") == ["2", "3"]
+    assert read("file,class_id,class_name\na1,1,cat\nc3,2,dog") == ["cat", "dog"]
+    with pytest.raises(RobustvitError, match=r"class, target disagree.*--label-column"):
+        read("file,class,target\na1,1,2\nc3,1,3")
+    with pytest.raises(RobustvitError, match="never closed"):
+        read('file,label\na1,"cat\nc3,dog\n')
+
+
+def test_a_row_counter_is_not_taken_for_numbered_images(tmp_path):
+    names = [f"{number}.png" for number in range(5)]
+    rows = "0,4,e\n1,3,d\n2,9,z\n3,1,b\n4,0,a\n"
+    for header in ("index,id,label\n", ",id,label\n"):
+        (tmp_path / "l.csv").write_text(header + rows)
+        found = read_labels(tmp_path / "l.csv", names).labels
+        assert found == {"4.png": "e", "3.png": "d", "1.png": "b", "0.png": "a"}
+    (tmp_path / "l.csv").write_text("nr,bild,label\n" + rows)
+    with pytest.raises(RobustvitError, match="two columns could name"):
+        read_labels(tmp_path / "l.csv", names)
+
+
+def test_a_column_of_splits_divides_the_images(tmp_path):
+    for name in "abc":
+        picture(tmp_path / f"d/{name}.png")
+    (tmp_path / "d/labels.csv").write_text("file,label,split\na,0,train\nb,1,Test\nc,1,train")
+    source = Source(tmp_path / "d")
+    assert [list(source.open(s).names) for s in (None, "train")] == [["b.png"], ["a.png", "c.png"]]
+    assert len(source.open("all")) == 3
+
+
+def test_splits_under_other_names_are_never_taken_for_classes(tmp_path):
+    folders(tmp_path / "d", "training_set/cat", "training_set/dog", "test_set/cat", "test_set/dog")
+    assert list(Source(tmp_path / "d").open().names) == ["test_set/cat/0.png", "test_set/dog/0.png"]
+    folders(tmp_path / "e", "day/cat", "day/dog", "night/cat", "night/dog")
+    with pytest.raises(RobustvitError, match="either level could be the classes"):
+        Source(tmp_path / "e").open()
+    folders(tmp_path / "f", "val/cat", "dev/cat")
+    with pytest.raises(RobustvitError, match="could each be the val split"):
+        Source(tmp_path / "f").open()
+    assert len(Source(folders(tmp_path / "g", "bullet_train", "test_tube")).open().classes) == 2
+
+
+def test_the_training_table_never_labels_test_images_of_the_same_names(tmp_path):
+    folders(tmp_path / "d", "train", "test", each=2)
+    table = tmp_path / "d/trainLabels.csv"
+    table.write_text("id,label\n0,cat\n1,dog\n")
+    assert Source(tmp_path / "d").open("train").classes == ("cat", "dog")
+    with pytest.raises(RobustvitError, match="no labels for its test split"):
+        Source(tmp_path / "d").open()
+    table.rename(table.with_name("labels.csv"))
+    with pytest.raises(RobustvitError, match="could be any of"):
+        Source(tmp_path / "d").open()
+
+
 def test_a_stray_file_is_named_and_a_workbook_is_not_passed_over(tmp_path):
     picture(tmp_path / "d/a.png")
     picture(tmp_path / "d/b.jpg_large", format="JPEG")

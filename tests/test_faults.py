@@ -248,3 +248,16 @@ def test_only_outcomes_of_the_same_image_label_and_model_are_reused(tmp_path, ca
     for change in ({"seed": 1}, {"model": Then(hard_model(), torch.tanh)}):
         with pytest.raises(RobustvitError, match="--reuse first holds a run with"):
             run("third", reuse="first", **change)
+
+
+def test_transfer_from_a_surrogate_in_another_class_order_is_not_reused(tmp_path):
+    data = digit_folders(tmp_path / "d", range(1300, 1340))
+
+    def run(classes, **options):
+        surrogate = robustvit.load(hard_model(), classes=list(classes), **SHAPE)
+        options |= {"suite": "blackbox-transfer", "only": "*/mi", "surrogates": surrogate}
+        return robustvit.evaluate(Then(hard_model()), data, **options, **SHAPE)
+
+    run("1023456789", out="swapped")
+    with pytest.raises(RobustvitError, match="another order of classes"):
+        run("0123456789", reuse="swapped")

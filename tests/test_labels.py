@@ -61,6 +61,19 @@ def test_what_needs_labels_says_so(command, flat, digits_checkpoint):
         assert status == 1 and "labels" in err.splitlines()[-1]
 
 
+def test_a_gate_needs_labels_and_a_table_nearby_is_pointed_out(command, flat, digits_checkpoint):
+    (flat / "val.txt").write_text("1300.png 7")
+    line = f"attack --suite clean --data flat --fail-under 1 --target {digits_checkpoint}"
+    status, out, err = command(line)
+    assert status == 3 and "no accuracy to gate on" in err and "val.txt names these images" in out
+
+
+def test_eval_says_when_a_model_is_at_chance_in_a_guessed_order(command, tmp_path):
+    digit_folders(tmp_path / "d", range(1300, 1500), "jabcdefghi")
+    out = command("eval --target toys:hard_model --channels 1 --input-size 8 --data d")[1]
+    assert "in sorted order" in out and "about chance" in out
+
+
 def test_images_saved_without_labels_never_pass_for_labelled_ones(flat):
     options = {"only": "fgsm*", "eps": "26/255", "save_adversarial": "adv"}
     crafted = robustvit.evaluate(hard_model(), flat, **options, **SHAPE).rows[1]

@@ -125,6 +125,11 @@ def test_a_target_is_never_scored_on_its_training_images_by_default(tmp_path):
     (moved / held_out.pop()).unlink()
     assert scored(moved) == held_out
     assert len(scored(moved, split="all")) == 199
+    (tmp_path / "resplit").mkdir()
+    moved.rename(tmp_path / "resplit/test")
+    assert len(scored("resplit")) == 19
+    everything = robustvit.evaluate("ckpt.pt", "resplit", "clean", split="test", allow_chance=True)
+    assert "chosen on 180 of these images" in (everything.folder / "report.md").read_text()
 
 
 def test_pretrained_deit_tiny_knows_real_photographs_and_pgd_fools_it(shared_data):

@@ -59,6 +59,12 @@ def checked(
     return replace(images, hashes=np.array([v for v in found if isinstance(v, int)], np.int64))
 
 
+def identities(images: ImageSet) -> list[tuple[str, str, int]]:
+    """Each image's name, class and hash."""
+    labels = (images.classes[target] for target in images.targets)
+    return list(zip(images.names, labels, content_hashes(images).tolist(), strict=True))
+
+
 def fingerprint(images: ImageSet) -> str:
     """A hash of names, labels and contents."""
     labels = [images.classes[target] for target in images.targets]

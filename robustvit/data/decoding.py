@@ -41,6 +41,8 @@ def decode(raw: bytes | np.ndarray | Image.Image, name: str, draft: bool = False
             raise Image.DecompressionBombError
         if max(width, height) > MOST_ASPECT_RATIO * min(width, height):
             raise ValueError(f"one side is over {MOST_ASPECT_RATIO} times the other")
+        if picture.mode == "I" and picture.format == "TIFF":
+            raise ValueError("32-bit pixels have no known range")
         if draft:
             picture.draft(None, (1, 1))
         return _eight_bit(ImageOps.exif_transpose(picture))

@@ -1,11 +1,13 @@
 """Read a table of labels. The images that are really there show where its data lies."""
 
 import csv
+import logging
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from io import StringIO
 from itertools import islice
 from pathlib import Path
@@ -13,17 +15,20 @@ from pathlib import Path
 from robustvit.errors import RobustvitError, some_of, suggestion
 from robustvit.files import read_text
 
+log = logging.getLogger(__name__)
 MOST_BYTES = 256 * 1024 * 1024
-# Headers of a label column, best first, with the index base where the header settles it.
-LABEL_HEADERS = {
-    "truelabel": None,
-    "labelfrom0": 0,
-    "cleanpredictionfrom0": 0,
-    **dict.fromkeys(("label", "labels", "class", "synset", "wnid", "classname", "category")),
-    **dict.fromkeys(
-        ("classid", "classindex", "labelid", "target", "predictionstring", "cleanprediction")
-    ),
-}
+# Headers of a label column, best first. Among the vaguer ones, two that disagree need a choice.
+CLEAR_HEADERS = (
+    *("truelabel", "trueclass", "groundtruth", "gt", "gtlabel"),
+    *("labelfrom0", "cleanpredictionfrom0", "label", "labels"),
+)
+LABEL_HEADERS = (
+    *CLEAR_HEADERS,
+    *("class", "synset", "wnid", "classname", "category", "classid", "classindex", "labelid"),
+    *("target", "predictionstring", "cleanprediction"),
+)
+NAME_HEADERS = ("image", "imageid", "img", "file", "filename", "path", "id")
+SPLIT_HEADERS = ("split", "subset", "set", "dataset", "partition", "usage", "phase")
 Row = tuple[int, list[str]]
 
 
@@ -32,6 +37,8 @@ class Labels:
     labels: dict[str, str]
     base: int | None
     notes: tuple[str, ...]
+    # What a column of splits says of each image, if there is one.
+    splits: dict[str, str]
 
 
 class ImageIndex:
@@ -84,12 +91,19 @@ def read_labels(path: Path, names: Sequence[str], column: str | None = None) -> 
     header = [_plain(cell) for cell in rows[header_at][1]] if header_at >= 0 else []
     title = _cell(header, label_at)
 
+    split_at = next((at for at, name in enumerate(header) if name in SPLIT_HEADERS), None)
+    if len(header) > 2:
+        _announce(path, rows[header_at][1][label_at])
+
     labels: dict[str, str] = {}
-    absent = []
+    splits: dict[str, str] = {}
+    absent, has_open_quote = [], text.count('"') % 2
     for line, cells in rows[header_at + 1 :]:
         name, label = _cell(cells, name_at), _cell(cells, label_at)
         if delimiter == " " and not header:
             label = " ".join(filter(None, cells[label_at:])) if label_at > name_at else label
+        if has_open_quote and any("\n" in cell for cell in cells):
+            raise RobustvitError(f"{path}: a quote in the row of {name[:80]} is never closed")
         matches = images.find(name)
         if not matches:
             absent += [name] if name and label and _plain(label) != title else []
@@ -105,6 +119,8 @@ def read_labels(path: Path, names: Sequence[str], column: str | None = None) -> 
         label = _as_typed(label)
         if labels.setdefault(matches[0], label) != label:
             raise RobustvitError(f"{place}: {name} was already labelled {labels[matches[0]]}")
+        if split_at is not None:
+            splits[matches[0]] = _cell(cells, split_at).lower()
 
     notes = []
     if absent:
@@ -117,7 +133,13 @@ def read_labels(path: Path, names: Sequence[str], column: str | None = None) -> 
     if title.startswith("cleanprediction"):
         notes.append(f"The labels of {path.name} are a model's clean predictions, not true ones.")
     is_nips_2017 = title == "truelabel" and "imageid" in header
-    return Labels(labels, 1 if is_nips_2017 else LABEL_HEADERS.get(title), tuple(notes))
+    base = 1 if is_nips_2017 else 0 if title.endswith("from0") else None
+    return Labels(labels, base, tuple(notes), splits)
+
+
+@cache
+def _announce(path: Path, column: str) -> None:
+    log.info("Labels are the column %s of %s.", column, path)
 
 
 def _as_typed(label: str) -> str:
@@ -156,15 +178,28 @@ def _layout(path: Path, text: str, images: ImageIndex) -> tuple[str, int]:
         if by_full_name:  # a column of numbers may be row numbers that happen to match 1.png
             return by_full_name.most_common(1)[0][0]
         if scores:
-            (best, count), *others = scores.most_common(2)
-            if others and others[0][1] == count and others[0][0][0] == best[0]:
-                raise RobustvitError(f"{path}: two columns could name the images; add the suffix")
-            return best
+            return _numbered_column(path, text, scores)
     if "\0" in text:
         raise RobustvitError(f"{path} is not UTF-8 text; save it as UTF-8")
     raise RobustvitError(
         f"{path}: no row has both a label and the name of an image, such as {images.example}"
     )
+
+
+def _numbered_column(path: Path, text: str, scores: Counter[tuple[str, int]]) -> tuple[str, int]:
+    """Images called 1.png, 2.png … are matched by row counters and labels too."""
+    (delimiter, _), most = scores.most_common(1)[0]
+    counts = {at: count for (used, at), count in scores.items() if used == delimiter}
+    for _, cells in islice(_rows(path, text, delimiter), 20):
+        titles = [_plain(cell) for cell in cells]
+        if named := [
+            titles.index(t) for t in NAME_HEADERS if t in titles and titles.index(t) in counts
+        ]:
+            return delimiter, named[0]
+    rivals = [at for at, count in counts.items() if count >= 0.8 * most]
+    if len(rivals) > 1:
+        raise RobustvitError(f"{path}: two columns could name the images; head one of them image")
+    return delimiter, rivals[0]
 
 
 def _label_column(
@@ -178,6 +213,10 @@ def _label_column(
         if known and _cell(cells, name_at):
             if titles.count(known[0]) > 1:
                 raise RobustvitError(f"{path}: two columns are called {known[0]}")
+            if known[0] not in CLEAR_HEADERS and not _agree(rows[first:], map(titles.index, known)):
+                raise RobustvitError(
+                    f"{path}: the columns {some_of(known)} disagree; choose with --label-column"
+                )
             return header_at, titles.index(known[0])
     above = [cell for cell in rows[first - 1][1] if cell] if first else []
     if wanted:
@@ -189,6 +228,12 @@ def _label_column(
         raise RobustvitError(f"{path}: name the column of labels{choices} with --label-column")
     # A first row that names no image and is no longer than the rest is a header of other words.
     return (0 if first == 1 and not Path(_cell(rows[0][1], name_at)).suffix else -1), others[0]
+
+
+def _agree(rows: list[Row], columns: Iterable[int]) -> bool:
+    """They group the images alike, as a class's number and its name do."""
+    values = [[_cell(cells, at).casefold() for _, cells in rows] for at in columns]
+    return {len(set(column)) for column in values} == {len(set(zip(*values, strict=True)))}
 
 
 def _cell(cells: list[str], at: int) -> str:

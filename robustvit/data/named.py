@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 from torchvision import datasets
 
-from robustvit.data.folders import open_folder
 from robustvit.data.image_set import ImageSet
+from robustvit.data.labelling import open_folder
 from robustvit.errors import RobustvitError, first_line
 from robustvit.files import cache_folder
 

@@ -1,6 +1,5 @@
 """Work out what kind of data `--data` points at, and which splits it has."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,19 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from robustvit.data.decoding import SUFFIXES
-from robustvit.data.folders import is_litter, labelled_files, open_folder, subfolders
+from robustvit.data.folders import is_litter, labelled_files, subfolders
 from robustvit.data.image_set import ImageSet, Splits, Unlabelled
+from robustvit.data.labelling import open_divided, open_folder, tables_in
 from robustvit.data.named import NAMES, open_named
 from robustvit.data.parquet import open_parquet
 from robustvit.data.published import find_layout
+from robustvit.data.split_names import SPLIT_OF, split_named_in
 from robustvit.data.torch_dataset import open_dataset
 from robustvit.errors import RobustvitError, some_of
 
-SPLIT_OF = {
-    **dict.fromkeys(("train", "training", "noisy_train"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "clean_val"), "val"),
-    **dict.fromkeys(("test", "testing", "clean_test"), "test"),
-}
+MOST_FOLDERS_AMONG_SPLITS = 8
 KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
 # Marks a folder that `--save-adversarial` wrote.
 EXPORT_INDEX = "adversarial.json"
@@ -109,9 +106,16 @@ class Source:
             self._refuse(self.label_column)
             return published[1]
         labels = Path(self.labels) if self.labels else None
+        folders = _split_folders(root, labels)
+        if "all" in folders and (labels or tables_in(folders["all"])):
+            whole, parts = open_divided(folders["all"], root, "all", labels, self.label_column)
+            return {
+                split: partial(replace, images)
+                for split, images in (parts | {"all": whole}).items()
+            }
         return {
             split: partial(open_folder, folder, root, split, labels, self.label_column)
-            for split, folder in _split_folders(root, labels).items()
+            for split, folder in folders.items()
         }
 
     def _refuse(self, *options: object) -> None:
@@ -132,7 +136,7 @@ def _split_folders(root: Path, labels: Path | None) -> dict[str, Path]:
         and not any(root.glob("*.[ct]sv"))
     ):
         return _split_folders(folders[0], labels)
-    splits = {SPLIT_OF[f.name.lower()]: f for f in folders if f.name.lower() in SPLIT_OF}
+    splits = _named_splits(root, folders)
     # `train` beside `car`, or `valid` beside `invalid`, is a class if it holds only images.
     is_flat = not any(subfolders(f) or any(f.glob("*.[ct]sv")) for f in splits.values())
     if not splits or (len(splits) == 1 < len(folders) and is_flat and not labels):
@@ -145,16 +149,33 @@ def _split_folders(root: Path, labels: Path | None) -> dict[str, Path]:
     return splits
 
 
+def _named_splits(root: Path, folders: list[Path]) -> dict[str, Path]:
+    found: dict[str, list[Path]] = {}
+    for folder in folders:
+        if split := SPLIT_OF.get(folder.name.lower()):
+            found.setdefault(split, []).append(folder)
+    # `test_set` is a split beside another one, but `test_tube` among many is a class.
+    loose: dict[str, list[Path]] = {}
+    for folder in folders if len(folders) <= MOST_FOLDERS_AMONG_SPLITS else ():
+        if (split := split_named_in(folder.name)) and subfolders(folder):
+            loose.setdefault(split, []).append(folder)
+    found = loose | found if len(loose | found) > 1 else found
+    for split, rivals in found.items():
+        if len(rivals) > 1:
+            names = some_of(folder.name for folder in rivals)
+            raise RobustvitError(f"{names} of {root} could each be the {split} split; point at one")
+    return {split: rivals[0] for split, rivals in found.items()}
+
+
 def _parquet_files(root: Path) -> dict[str, list[Path]]:
     if root.is_file():
         return {"all": [root]}
     folders = subfolders(root)
     by_split: dict[str, list[Path]] = {}
     # A hub snapshot keeps them one level down. Many folders are classes, not worth searching.
-    for folder in [root, *folders] if len(folders) <= 8 else [root]:
+    for folder in [root, *folders] if len(folders) <= MOST_FOLDERS_AMONG_SPLITS else [root]:
         for path in sorted(folder.glob("*.parquet")):
-            words = re.split(r"[^a-z]+", path.relative_to(root).as_posix().lower())
-            split = next((SPLIT_OF[word] for word in reversed(words) if word in SPLIT_OF), "all")
+            split = split_named_in(path.relative_to(root).as_posix()) or "all"
             if not is_litter(path.name):
                 by_split.setdefault(split, []).append(path)
     for split, files in by_split.items():

@@ -9,10 +9,11 @@ from robustvit.data.checking import checked
 from robustvit.data.image_set import ImageSet
 from robustvit.data.sources import Source
 from robustvit.devices import choose_device, measuring_on
+from robustvit.engine.chance import doubt
 from robustvit.engine.runner import Runner, borrowed
 from robustvit.engine.scoring import top1_and_top5
-from robustvit.evaluation.record import restriction_notes
-from robustvit.evaluation.subject import choose_images
+from robustvit.evaluation.record import model_notes
+from robustvit.evaluation.subject import choose_images, cropped, overlap_notes
 from robustvit.models.description import describe
 from robustvit.models.loading import Model, load_all
 from robustvit.progress import Advance, progress_bar
@@ -47,7 +48,8 @@ def clean_accuracies(
 ) -> Iterator[Accuracy]:
     where = choose_device(device)
     crop = {} if crop_pct is None else {"crop_pct": crop_pct}
-    targets = [target.variant(crop) for target in load_all(models, describe(description))]
+    loaded = load_all(models, describe(description))
+    targets = [cropped(found, given, crop) for found, given in zip(loaded, models, strict=True)]
     available = [choose_images(source, split, targets) for source in sources]
     sets = [checked(images.sample(limit, seed), skip_unreadable) for images in available]
     with progress_bar(len(targets) * sum(map(len, sets)), progress) as advance, measuring_on(where):
@@ -65,11 +67,12 @@ def _accuracy(runner: Runner, images: ImageSet, advance: Advance) -> Accuracy:
     model, labels = runner.model, runner.labels(images)
     assert labels is not None
     top1, top5 = top1_and_top5(runner, images, labels, lambda count: advance(count, model.name))
+    doubts = [f"{reason}."] if (reason := doubt(runner, images)) else []
     return Accuracy(
         model.name,
         images.source + ("" if images.split == "all" else f" ({images.split})"),
         len(images),
         top1,
         top5 if len(runner.classes) > 5 else None,
-        (*images.notes, *model.notes, *restriction_notes(runner, images)),
+        (*images.notes, *model_notes(runner, images), *overlap_notes(images, model), *doubts),
     )

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from robustvit.data.checking import content_hashes
+from robustvit.data.checking import identities
 from robustvit.engine.export import Export
 from robustvit.engine.run import Run
 from robustvit.engine.suite import CLEAN
@@ -45,8 +45,9 @@ def prepare_export(export: Export, run: Run, manifest: Manifest, dry_run: bool) 
 def take_over(folders: Sequence[Path], run: Run, manifest: Manifest) -> None:
     labels = {target.model.name: run.labels[target] for target in run.targets}
     for folder in folders:
-        hashes = content_hashes(run.images)
-        if count := carry_over(folder, run.ledger, manifest, hashes, labels, run.mine):
+        if count := carry_over(
+            folder, run.ledger, manifest, identities(run.images), labels, run.mine
+        ):
             log.info("Took %s outcomes from %s.", f"{count:,}", folder)
 
 

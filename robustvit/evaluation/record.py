@@ -20,6 +20,7 @@ from robustvit.data.image_set import ImageSet
 from robustvit.data.label_spaces import is_placeholder, readable_name
 from robustvit.engine.runner import Runner
 from robustvit.engine.suite import CLEAN, Cell, Suite
+from robustvit.evaluation.subject import overlap_notes
 from robustvit.files import digest
 from robustvit.models.attention import attends_to
 from robustvit.results.manifest import CELL_IDENTITY, FORMAT_VERSION, MODEL_IDENTITY, Manifest
@@ -93,6 +94,7 @@ def _describe_model(runner: Runner, images: ImageSet) -> dict[str, Any]:
     model = runner.model
     known = runner.labels(images)
     labels = list(range(len(runner.classes))) if known is None else known.tolist()
+    classes = (images.classes[target] for target in images.targets)
     kept = None if runner.kept is None else runner.kept.tolist()
     return {
         "description": model.description,
@@ -102,6 +104,7 @@ def _describe_model(runner: Runner, images: ImageSet) -> dict[str, Any]:
         "input": str(model.preprocessing),
         "classes": len(runner.classes),
         "kept": kept,
+        "output_of": dict(zip(classes, labels, strict=True)) if images.labelled else {"": None},
         "labels": digest(labels, kept) if kept else digest(labels),
         "class_names": {at: readable_name(runner.classes[at]) for at in sorted(set(labels))},
         "probe": {
@@ -121,15 +124,9 @@ def _notes(
 ) -> list[str]:
     notes = [*images.notes, suite.settings.note]
     for runner in (*targets, *surrogates):
-        name, model = runner.model.name, runner.model
-        notes += [*model.notes, *restriction_notes(runner, images)]
-        by_name = not images.numbered and not all(map(str.isdecimal, images.classes))
-        if is_placeholder(runner.all_classes) and by_name and images.labelled:
-            notes.append(
-                f"{name} has no class names, so the classes were numbered in sorted order."
-            )
-        if hasattr(model.network, "pretrained_cfg") and model.preprocessing.std == (1.0,):
-            notes.append(f"{name} is a timm network that was given [0,1] pixels, not normalised.")
+        notes += model_notes(runner, images)
+    for runner in targets:
+        notes += overlap_notes(images, runner.model)
     for attack, runner in product((cell.attack for cell in cells), targets):
         if isinstance(attack, PatchFool):
             patch = attack.patch_of(runner.model.preprocessing.size)
@@ -143,7 +140,18 @@ def _notes(
     return list(dict.fromkeys(filter(None, notes)))
 
 
-def restriction_notes(runner: Runner, images: ImageSet) -> list[str]:
+def model_notes(runner: Runner, images: ImageSet) -> list[str]:
+    name, model = runner.model.name, runner.model
+    notes = [*model.notes, *_restriction_notes(runner, images)]
+    by_name = not images.numbered and not all(map(str.isdecimal, images.classes))
+    if is_placeholder(runner.all_classes) and by_name and images.labelled:
+        notes.append(f"{name} has no class names, so the classes were numbered in sorted order.")
+    if hasattr(model.network, "pretrained_cfg") and model.preprocessing.std == (1.0,):
+        notes.append(f"{name} is a timm network that was given [0,1] pixels, not normalised.")
+    return notes
+
+
+def _restriction_notes(runner: Runner, images: ImageSet) -> list[str]:
     name, outputs = runner.model.name, len(runner.all_classes)
     if runner.kept is not None:
         return [f"On {images.source}, {len(runner.classes)} of {name}'s {outputs} classes compete."]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from robustvit.data.checking import checked, content_hashes
+from robustvit.data.checking import checked, identities
 from robustvit.data.sources import Source
 from robustvit.devices import choose_device, measuring_on, private_generators, rank_and_world
 from robustvit.engine.chance import check_accuracy
@@ -24,7 +24,7 @@ from robustvit.engine.suite import read_suites
 from robustvit.errors import RobustvitError
 from robustvit.evaluation.execution import execute, prepare_export, take_over
 from robustvit.evaluation.record import default_folder, describe_run, stopped_siblings
-from robustvit.evaluation.subject import choose_images, fitted_to_dataset
+from robustvit.evaluation.subject import choose_images, cropped, fitted_to_dataset
 from robustvit.evaluation.surrogates import (
     SHARED_WITH_SURROGATES,
     check_surrogates,
@@ -112,7 +112,7 @@ def evaluate(
             log.info("The images have no labels; each model's clean predictions stand in for them.")
         crop = suites.settings.preprocessing | ({} if crop_pct is None else {"crop_pct": crop_pct})
         targets = [
-            runner_for(fitted_to_dataset(found, given, images, description).variant(crop))
+            runner_for(cropped(fitted_to_dataset(found, given, images, description), given, crop))
             for found, given in zip(loaded, models, strict=True)
         ]
         check_accuracy(targets, images, allow_chance)
@@ -143,7 +143,7 @@ def evaluate(
             checked_against(folder, manifest)
         else:
             stack.enter_context(writing_to(folder, manifest, rank_and_world()[0]))
-            write_image_list(folder, images.names, content_hashes(images))
+            write_image_list(folder, identities(images))
         ledger = Ledger(folder, images.names)
         resumed = f", which already has {ledger.found:,} outcomes" if ledger.found else ""
         log.info(

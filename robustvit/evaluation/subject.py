@@ -15,6 +15,7 @@ from robustvit.data.preprocessing import LARGEST_SMALL_IMAGE
 from robustvit.data.sources import Source
 from robustvit.errors import RobustvitError
 from robustvit.models.classifier import Classifier
+from robustvit.models.description import parse_model
 from robustvit.models.loading import Model
 
 
@@ -28,8 +29,7 @@ def choose_images(
     images = source.open(split, needs_labels)
     if images.split == "train":
         return images.noting("These are the images of the training split.")
-    is_undivided = split is None and images.split == "all"
-    return unseen(images, source, targets) if is_undivided else images
+    return unseen(images, source, targets) if split is None else images
 
 
 def own_data(targets: Sequence[Classifier]) -> Source:
@@ -47,7 +47,7 @@ def unseen(images: Images, source: Source, targets: Sequence[Classifier]) -> Ima
     keep, notes = np.ones(len(images), dtype=bool), []
     for target in targets:
         trained_on = target.training_data or {}
-        held_out = set(trained_on.get("held_out", ()))
+        held_out = set(trained_on.get("held_out", ()) if images.split == "all" else ())
         by_name = np.array([name in held_out for name in images.names])
         ours, theirs = source.record(), trained_on.get("source")
         if held_out and ours and theirs and ours["data"] == theirs["data"]:
@@ -61,9 +61,25 @@ def unseen(images: Images, source: Source, targets: Sequence[Classifier]) -> Ima
         keep &= is_new
         if not keep.any():
             raise RobustvitError(
-                f"{target.name} was trained on all of {images.source}; --split all scores it anyway"
+                f"{target.name} was trained on all these images of {images.source}; "
+                f"--split {images.split} scores them anyway"
             )
     return images if keep.all() else images.subset(np.flatnonzero(keep)).noting(*notes)
+
+
+def overlap_notes(images: ImageSet, target: Classifier) -> list[str]:
+    seen = (target.training_data or {}).get("seen")
+    count = 0 if seen is None else int(np.isin(content_hashes(images), seen.numpy()).sum())
+    note = (
+        f"{target.name} was trained or chosen on {count:,} of these images; this is no benchmark."
+    )
+    return [note] * bool(count)
+
+
+def cropped(model: Classifier, given: Model, crop: dict[str, Any]) -> Classifier:
+    """What was typed after one model's `::` outranks what holds for all."""
+    own = parse_model(given)[2]
+    return model.variant({key: value for key, value in crop.items() if key not in own})
 
 
 def fitted_to_dataset(

@@ -67,10 +67,14 @@ class PuzzleResult:
     @property
     def verdict(self) -> str:
         times = self.figures["placed"][0] / self.chance("placed")
-        text, low = f"It places patches at {times:.1f} times chance. ", self.figures["pairs"][1]
+        text, (pairs, low, _) = (
+            f"It places patches at {times:.1f} times chance. ",
+            self.figures["pairs"],
+        )
         if np.isnan(low):
             return text + "These are too few images to judge the two-piece test."
-        if low > 50:
+        # The interval alone would find an order in one set of noise in forty.
+        if pairs - 50 > 1.5 * (pairs - low):
             return text + "It prefers the true order of two patches, so these images have one."
         return text + (
             "The two-piece test is not clearly above 50%. Either these images have no order, and "
@@ -165,7 +169,7 @@ def _draw_puzzles(
                 Panel(rebuilt[at], f"{len(places) - len(wrong)} of {len(places)} right", marks),
             ]
         )
-    draw_sheet(path, ["Original", "Shuffled", "Rebuilt", "Misplaced, in red"], rows)
+    draw_sheet(path, ["Original", "Shuffled", "Rebuilt", "Misplaced"], rows)
 
 
 def _draw_positions(path: Path, result: PuzzleResult) -> None:

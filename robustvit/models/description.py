@@ -42,7 +42,8 @@ def parse_model(typed: Any) -> tuple[str | None, Any, Description]:
         values[key] = text.replace("x", ",").split(",") if key in ("size", "mean", "std") else text
         if key == "ema":
             values[key] = convert(text or "true", Literal["true", "false"], typed) == "true"
-    return name, model, describe(values)
+    # A plain `describe` drops False, which here overrides a shared --ema.
+    return name, model, describe(values) | {key: values[key] for key in values.keys() & {"ema"}}
 
 
 def class_names(classes: Any) -> tuple[str, ...]:

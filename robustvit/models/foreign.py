@@ -58,6 +58,11 @@ def _single(content: Mapping[str, Any], path: Path, description: Description) ->
     weights = {k: v for k, v in stored.weights.items() if not k.startswith("jigsaw.")}
     saved = saved_settings(content, bool(jigsaw))
     stated = {key: description[key] for key in description.keys() & PREPROCESSING_KEYS}
+    if saved.is_unclear and not stated.keys() >= {"mean", "std"}:
+        raise RobustvitError(
+            f"{path} stores a mean and std, but several or not as plain numbers; "
+            "give --mean and --std"
+        )
     known = saved.preprocessing | stated
     size = None
     if "size" in known:
@@ -78,7 +83,7 @@ def _single(content: Mapping[str, Any], path: Path, description: Description) ->
     if len(classes) != outputs:
         raise RobustvitError(f"{path} has {outputs} outputs, but {len(classes)} classes are named")
 
-    origin = "as given" if "mean" in stated else "from the file"
+    origin = "as given" if "mean" in stated else "by the file"
     account = [
         f"{arch}{how}",
         "EMA " * stored.is_ema + "weights" + f" under {stored.key}" * bool(stored.key),

@@ -110,7 +110,7 @@ def _from_entry(name: str, entry: Entry) -> Callable[[Description], Opened]:
 
     def open_entry(description: Description) -> Opened:
         ema = {"ema": True} if description.get("ema") else {}
-        found, takes = _from_file(path, entry.preprocessing | entry.description | ema)
+        found, takes = _from_file(path, ema | entry.preprocessing | entry.description)
         refuse_unused(entry.description.keys() - takes, name)
         return found.variant(entry.preprocessing, name=name), {"ema"}
 

@@ -21,7 +21,7 @@ class Entry:
     arch: str | None = None
     # The names, or one file that lists them.
     classes: tuple[str, ...] = ()
-    ema: bool = False
+    ema: bool | None = None
     weights_key: str | None = None
     peer: str | None = None
     features: int | None = None
@@ -39,7 +39,9 @@ class Entry:
 
     @property
     def description(self) -> dict[str, Any]:
-        given = {key: getattr(self, key) for key in OF_A_FILE if getattr(self, key)}
+        given = {
+            key: getattr(self, key) for key in OF_A_FILE if getattr(self, key) not in (None, ())
+        }
         return given | ({"classes": self.classes[0]} if len(self.classes) == 1 else {})
 
 

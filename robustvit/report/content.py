@@ -116,6 +116,8 @@ class Content:
         """Why a CI gate at `least` percent should fail."""
         if not self.summary.complete:
             return "the run is unfinished"
+        if not self.summary.labelled:
+            return "the images have no labels, so there is no accuracy to gate on"
         for (target, check), finding in self.flags.items():
             if not finding.is_mended:
                 return f"the audit flags {check} for {target}"

@@ -50,7 +50,10 @@ def draw_sheet(
 
     side, letters = INCHES_A_PANEL * scale, int(27 * scale)
     size = (side * len(titles), (side + 0.25) * len(rows) + 0.3)
-    with rc_context({"text.parse_math": False, "font.size": 8}), warnings.catch_warnings():
+    with (
+        rc_context({"text.parse_math": False, "font.size": 8, "hatch.linewidth": 0.5}),
+        warnings.catch_warnings(),
+    ):
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=size, layout="compressed")
         grid = figure.subplots(len(rows), len(titles), squeeze=False)
@@ -76,7 +79,7 @@ def _draw(axes: Any, panel: Panel) -> None:
     else:
         axes.imshow(np.broadcast_to(values, (3, *values.shape[1:])).transpose(1, 2, 0).clip(0, 1))
     for left, top, width, height in panel.marks:
-        veil = {"facecolor": (1, 0, 0, 0.4), "edgecolor": "white", "linewidth": 0.5}
+        veil = {"facecolor": (1, 0, 0, 0.3), "edgecolor": "white", "linewidth": 0.5, "hatch": "///"}
         axes.add_patch(Rectangle((left - 0.5, top - 0.5), width, height, **veil))  # type: ignore[arg-type]
     plate = {"facecolor": "black", "alpha": 0.55, "pad": 1, "linewidth": 0}
     for column, row, text in panel.words:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +55,11 @@ def as_utf8(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
+@cache
+def _warn_once(shard: Path) -> None:
+    log.warning("%s is damaged; what only it held counts as not yet computed.", shard)
+
+
 def read_outcomes(folder: Path) -> Iterator[Outcomes]:
     """Shard by shard. A damaged one is passed over, so its images count as not yet done."""
     for path in sorted((folder / "outcomes").glob("*.parquet")):
@@ -61,7 +67,7 @@ def read_outcomes(folder: Path) -> Iterator[Outcomes]:
             with pq.ParquetFile(path, page_checksum_verification=True) as file:
                 table = file.read(use_threads=False).select(SCHEMA.names).drop_columns("image")
         except (pa.ArrowException, OSError, KeyError):
-            log.warning("%s is damaged; its outcomes count as not yet computed.", path)
+            _warn_once(path.absolute())
             continue
         blanks = {"top1": False, "hit": False, "passes": 0}
         columns = {

@@ -12,13 +12,18 @@ from robustvit.files import replacing
 from robustvit.results.manifest import Manifest, conflict, is_labelled, read_manifest
 from robustvit.results.outcomes import Ledger, Outcomes, as_utf8, read_outcomes
 
-IMAGE_LIST = "images.parquet"
+IMAGE_LIST, COLUMNS = "images.parquet", ["image", "class", "hash"]
+Identities = Sequence[tuple[str, str, int]]
 # Left in a folder whose images became unreadable while it ran.
 UNREADABLE_LIST = "unreadable.txt"
 
 
-def write_image_list(folder: Path, names: Sequence[str], hashes: np.ndarray) -> None:
-    table = pa.table({"image": list(map(as_utf8, names)), "hash": hashes})
+def _as_stored(images: Identities) -> Identities:
+    return [(as_utf8(name), as_utf8(label), content) for name, label, content in images]
+
+
+def write_image_list(folder: Path, images: Identities) -> None:
+    table = pa.table(list(zip(*_as_stored(images), strict=True)), names=COLUMNS)
     with replacing(folder / IMAGE_LIST) as stream:
         pq.write_table(table, stream, write_page_checksum=True)
 
@@ -36,6 +41,11 @@ def obstacle(folder: Path, manifest: Manifest) -> str | None:
     old = read_manifest(folder)
     if not (folder / IMAGE_LIST).is_file():
         return f"no {IMAGE_LIST}; its own command, run again, writes that"
+    for role in ("targets", "surrogates"):
+        for name in old[role].keys() & manifest[role].keys():
+            then, now = (run[role][name].get("output_of", {}) for run in (old, manifest))
+            if not then or any(then.get(label, output) != output for label, output in now.items()):
+                return f"another order of classes for {name}"
     return conflict(whatever_the_images(old), whatever_the_images(manifest))
 
 
@@ -43,7 +53,7 @@ def carry_over(
     folder: Path,
     ledger: Ledger,
     manifest: Manifest,
-    hashes: np.ndarray,
+    images: Identities,
     labels: Mapping[str, np.ndarray | None],
     mine: np.ndarray,
 ) -> int:
@@ -52,9 +62,8 @@ def carry_over(
         listed = pq.read_table(folder / IMAGE_LIST, page_checksum_verification=True).to_pydict()
     except (pa.ArrowException, OSError) as error:
         raise RobustvitError(f"{folder / IMAGE_LIST} is damaged") from error
-    ours = zip(map(as_utf8, ledger.names), hashes.tolist(), strict=True)
-    place_of = {image: at for at, image in enumerate(ours) if mine[at]}
-    theirs = zip(listed["image"], listed["hash"], strict=True)
+    place_of = {image: at for at, image in enumerate(_as_stored(images)) if mine[at]}
+    theirs = zip(*(listed[column] for column in COLUMNS), strict=True)
     places, count = np.array([place_of.get(image, -1) for image in theirs]), 0
     for old in read_outcomes(folder):
         if old.cell not in manifest["asked"].get(old.target, ()):

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from robustvit.data.checking import content_hashes
 from robustvit.data.label_spaces import is_placeholder
-from robustvit.data.sources import SPLIT_OF, Source
+from robustvit.data.sources import Source
+from robustvit.data.split_names import SPLIT_OF
 from robustvit.devices import choose_device, measuring_on, private_generators
 from robustvit.errors import RobustvitError, some_of
-from robustvit.evaluation.subject import own_data, unseen
+from robustvit.evaluation.subject import overlap_notes, own_data, unseen
 from robustvit.files import replacing
 from robustvit.models.classifier import Classifier
 from robustvit.models.opening import open_model
@@ -55,12 +55,7 @@ def evaluate_segmenters(
     notes = [*images.notes]
     for target in targets:
         _check_classes(target, images)
-        seen = (target.training_data or {}).get("seen", torch.empty(0)).numpy()
-        if count := np.isin(content_hashes(images), seen).sum():
-            notes.append(
-                f"{target.name} was trained on {count} of these images; this is no benchmark."
-            )
-        notes += target.notes
+        notes += [*overlap_notes(images, target), *target.notes]
     out.mkdir(parents=True, exist_ok=True)  # a read-only place must not wait for the end
 
     counts = np.zeros((len(targets), len(images), 3, len(images.classes)), dtype=np.int64)
@@ -119,7 +114,7 @@ def _choose(
     usual = next(name for name in ("test", "val", "all", "train") if name in splits)
     if (images := splits.get(SPLIT_OF.get(split.lower(), split) if split else usual)) is None:
         raise RobustvitError(f"{source.data} has no split {split}, only {some_of(splits)}")
-    return unseen(images, source, targets) if split is None and usual == "all" else images
+    return unseen(images, source, targets) if split is None and usual != "train" else images
 
 
 def _check_classes(target: Classifier, images: AnnotatedImages) -> None:

@@ -101,7 +101,7 @@ def labels_for(images: ImageSet, classes: tuple[str, ...]) -> np.ndarray:
 
 def split_for_training(source: Source, needs_labels: bool = True) -> TrainingData:
     splits = source.splits()
-    if not splits.keys() & {"train", "all"}:
+    if "train" not in splits and list(splits) != ["all"]:
         raise RobustvitError(f"{source.data} has no training split")
     train = source.open("train" if "train" in splits else "all", needs_labels)
     test_source, held = source, [split for split in ("test", "val") if split in splits]
