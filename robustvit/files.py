@@ -6,10 +6,12 @@ import json
 import os
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from io import StringIO
 from pathlib import Path
 from typing import BinaryIO
+
+from filelock import FileLock, Timeout
 
 from robustvit.errors import RobustvitError
 
@@ -40,6 +42,19 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def claim(place: Path, lock: Path) -> AbstractContextManager:
+    """Hold `lock` for writing to `place`. The system frees it when its process dies."""
+    try:
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(lock).acquire(timeout=0)
+    except Timeout as error:
+        raise RobustvitError(f"another run is writing to {place}") from error
+    except OSError as error:
+        raise RobustvitError(
+            f"cannot write to {place}: {error.strerror}; choose another --out"
+        ) from error
 
 
 def remove_drafts(path: Path) -> None:

@@ -18,6 +18,7 @@ from toys import Then, digit_dataset, digit_folders, hard_model, outcome_rows, v
 
 import robustvit
 from robustvit import RobustvitError
+from robustvit.files import replacing
 from robustvit.results import outcomes
 from robustvit.results.summary import Summary
 
@@ -86,6 +87,14 @@ def test_ctrl_c_saves_and_a_second_run_is_turned_away_meanwhile(fork):
     status, output = ended(first)
     assert status == 130 and "Traceback" not in output
     assert "unfinished" in Path("run/report.md").read_text()
+
+
+def test_what_a_kill_left_half_written_is_cleared_away_by_the_next_run():
+    writing = replacing(Path("ckpt.pt"))
+    writing.__enter__()
+    (draft,) = Path().glob(".*.tmp")
+    robustvit.train(steps=1, depth=1)
+    assert not draft.exists()
 
 
 def test_outcomes_reach_the_disk_although_no_further_one_comes(monkeypatch):

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from robustvit.errors import RobustvitError
+from robustvit.files import claim
 from robustvit.results.manifest import (
     FILE_NAME,
     Manifest,
@@ -51,17 +52,7 @@ def checked_against(folder: Path, manifest: Manifest) -> Manifest:
 @contextmanager
 def writing_to(folder: Path, manifest: Manifest, rank: int) -> Iterator[None]:
     checked_against(folder, manifest)
-    try:
-        (folder / ".locks").mkdir(parents=True, exist_ok=True)
-        # The system frees the lock when its process dies, so a kill leaves none behind.
-        mine = FileLock(folder / ".locks" / f"rank-{rank}").acquire(timeout=0)
-    except Timeout as error:
-        raise RobustvitError(f"another run is writing to {folder}") from error
-    except OSError as error:
-        raise RobustvitError(
-            f"cannot write to {folder}: {error.strerror}; choose another --out"
-        ) from error
-    with mine:
+    with claim(folder, folder / ".locks" / f"rank-{rank}"):
         with turn(folder):
             write_manifest(folder, checked_against(folder, manifest))
         yield

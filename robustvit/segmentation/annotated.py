@@ -124,13 +124,19 @@ def _classes(root: Path) -> tuple[str, ...]:
 
 
 def _ade_names(path: Path) -> tuple[str, ...]:
-    """A row starts with the class's number, and its first word is the first of its synonyms."""
-    names = {}
-    for line in read_text(path, 1 << 20).splitlines():
-        if start := re.match(r'\s*"?(\d+)(?:[.,]0+(?=[;\t|])|\.0+)?"?\s*([,;\t|])', line):
-            cells = next(csv.reader([line], delimiter=start[2], skipinitialspace=True))
-            name = next((cell for cell in cells if re.search(r"[^\W\d_]{2}", cell)), "")
-            names[int(start[1])] = re.split("[,;]", name)[0].strip()
-    if set(names) != set(range(1, ADE_CLASSES + 1)) or not all(names.values()):
-        raise RobustvitError(f"{path} does not name the classes 1 to {ADE_CLASSES}, one on a row")
-    return tuple(names[number] for number in sorted(names))
+    """Each class by the first of its synonyms."""
+    lines = read_text(path, 1 << 20).splitlines()
+    names: dict[str, str] = {}
+    for at, line in enumerate(lines):
+        if re.search(r"\bidx\b", line, re.IGNORECASE):
+            delimiter = max(",;\t|", key=line.count)
+            header, *rows = csv.reader(lines[at:], delimiter=delimiter, skipinitialspace=True)
+            for row in rows:
+                cells = {t.strip().lower(): c.strip() for t, c in zip(header, row, strict=False)}
+                number = re.split("[.,]", cells.get("idx", ""))[0]
+                names[number] = re.split("[,;]", cells.get("name", ""))[0]
+            break
+    found = tuple(names.get(str(number), "") for number in range(1, ADE_CLASSES + 1))
+    if not all(found):
+        raise RobustvitError(f"{path} has no row with Idx {found.index('') + 1} and a Name")
+    return found

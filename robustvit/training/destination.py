@@ -4,27 +4,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from robustvit.errors import RobustvitError, some_of
-from robustvit.files import remove_drafts
+from robustvit.files import claim, remove_drafts
 from robustvit.models.checkpoint import Checkpoint
 from robustvit.models.unpickling import read_file
+from robustvit.training.history import curves_file, metrics_file
 
 
 @contextmanager
 def sole_writer(out: Path) -> Iterator[None]:
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(out.with_name(f".{out.name}.lock")).acquire(timeout=0)
-    except Timeout as error:
-        raise RobustvitError(f"another run is writing {out}") from error
-    except OSError as error:
-        raise RobustvitError(
-            f"cannot write {out}: {error.strerror}; choose another --out"
-        ) from error
-    with lock:
-        remove_drafts(out)
+    with claim(out, out.with_name(f".{out.name}.lock")):
+        for path in (out, metrics_file(out), curves_file(out)):
+            remove_drafts(path)
         yield
 
 

@@ -17,6 +17,14 @@ PANELS = {
 }
 
 
+def metrics_file(checkpoint: Path) -> Path:
+    return checkpoint.with_name(f"{checkpoint.name}.metrics.csv")
+
+
+def curves_file(checkpoint: Path) -> Path:
+    return checkpoint.with_name(f"{checkpoint.name}.curves.png")
+
+
 def chance_levels(places: int) -> Row:
     return {"jigsaw_loss_chance": math.log(places), "jigsaw_accuracy_chance": 100 / places}
 
@@ -40,7 +48,7 @@ def describe(row: Row) -> str:
 
 def write_metrics(history: list[Row], checkpoint: Path) -> None:
     rows = [{key: f"{value:.7g}" for key, value in row.items()} for row in history]
-    write_table(checkpoint.with_name(f"{checkpoint.name}.metrics.csv"), rows)
+    write_table(metrics_file(checkpoint), rows)
 
 
 def plot_curves(history: list[Row], checkpoint: Path) -> None:
@@ -60,7 +68,7 @@ def plot_curves(history: list[Row], checkpoint: Path) -> None:
             axes.plot(*zip(*points, strict=True), **style)
         axes.set(title=title, xlabel="step")
         axes.legend(frameon=False, fontsize="small")
-    with replacing(checkpoint.with_name(f"{checkpoint.name}.curves.png")) as stream:
+    with replacing(curves_file(checkpoint)) as stream:
         figure.savefig(stream, format="png", dpi=110)
 
 
