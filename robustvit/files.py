@@ -4,6 +4,7 @@ import csv
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -91,6 +92,10 @@ def read_text(path: Path, most_bytes: int) -> str:
 
 def digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def as_folder_name(name: str) -> str:
+    return re.sub(r"[^\w.+-]+", "_", name).lstrip(".")
 
 
 def as_spreadsheet_text(text: str) -> str:

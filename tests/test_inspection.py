@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from scipy import stats
 from torch.utils.data import TensorDataset
-from toys import normalised, seeded
+from toys import normalised, picture, seeded
 
 import robustvit
 from robustvit.inspection.solver import judged, rearranged
@@ -155,6 +155,25 @@ def test_the_authors_files_and_swin_solve_puzzles_too(tmp_path):
         result = robustvit.inspect_puzzle("w.pth", "one.jpg", arch=arch, size=64)
         assert result.by_position.shape == (grid, grid) and "too few" in result.verdict
     assert "saw where they lay" in result.notes[0]
+
+
+def test_labels_and_annotations_are_no_obstacle_but_training_images_are_counted(
+    tmp_path, digits_checkpoint
+):
+    for name in ("a/x.png", "a/trip/y.png", "b/images/x.png", "b/annotations/x.png"):
+        picture(tmp_path / name)
+    for folder in "ab":
+        (tmp_path / folder / "notes.csv").write_text("day,weather")
+    assert [robustvit.inspect_puzzle(digits_checkpoint, folder).n for folder in "ab"] == [2, 1]
+    seen = robustvit.inspect_puzzle(digits_checkpoint, split="train", limit=20, show=1)
+    assert "trained or chosen on 20 of these" in " ".join(seen.notes)
+
+
+def test_a_targets_pixels_do_not_depend_on_its_neighbours_size(digits_checkpoint):
+    larger = timm.create_model("deit_tiny_patch16_224", img_size=32, depth=1)
+    (alone,) = robustvit.inspect_attention(digits_checkpoint, limit=1)
+    views = robustvit.inspect_attention([larger, digits_checkpoint], limit=1, size=32)
+    assert np.array_equal(views[1].maps, alone.maps)
 
 
 def test_the_commands_run_and_name_what_a_model_lacks(command, digits_checkpoint):

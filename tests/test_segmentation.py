@@ -23,6 +23,7 @@ from robustvit.models.opening import open_model
 from robustvit.segmentation import windows
 from robustvit.segmentation.annotated import IGNORED, open_annotated
 from robustvit.segmentation.crops import Crops
+from robustvit.segmentation.metrics import mean_iou, pixel_counts
 from robustvit.training.optimization import Schedule
 from robustvit.training.recipe import read_recipe
 from robustvit.training.stepping import Learner
@@ -47,7 +48,7 @@ def write_scenes(root, counts):
                 root / f"images/{name}.jpg", quality=95, subsampling=0
             )
             Image.fromarray(truth).save(root / f"annotations/{name}.png")
-    (root / "classes.txt").write_text("red\n=green\nblue\nnever\n")
+    (root / "classes.txt").write_text("red\n=green\nblue\n")
     return root
 
 
@@ -91,10 +92,9 @@ def test_the_table_equals_scikit_learns_on_the_saved_predictions(command, scenes
     files = sorted(scenes.glob("*/annotations/validation/*"))
     truth = np.concatenate([np.ravel(Image.open(path)) for path in files])
     assert (truth == 0).any()
-    for number, row in enumerate(rows, 1):
-        predicted = np.concatenate(
-            [np.ravel(Image.open(f"out/predictions-{number}/{p.name}")) for p in files]
-        )
+    for row in rows:
+        (folder,) = Path("out/predictions").glob(f"{row['target']}-*")
+        predicted = np.concatenate([np.ravel(Image.open(folder / p.name)) for p in files])
         counted = truth[truth > 0], predicted[truth > 0]
         assert float(row["pixel_accuracy"]) == pytest.approx(100 * accuracy_score(*counted))
         assert float(row["mean_iou"]) == pytest.approx(
@@ -210,13 +210,16 @@ def test_a_model_that_was_fitted_to_its_test_images_never_passes_for_a_result(tm
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda path: path.unlink(), "no annotation for ADE_0.jpg"),
+        (lambda path: path.unlink(), "ADE_0.jpg has no annotation"),
         (lambda path: Image.new("L", (5, 5)).save(path), "it is 5×5, its image 22×22"),
         (lambda path: Image.new("RGB", (22, 22)).save(path), "RGB pixels, not class numbers"),
-        (lambda path: Image.new("L", (22, 22), 255).save(path), "it has 255, but 0 to 4"),
+        (
+            lambda path: Image.new("L", (22, 22), 9).save(path),
+            "it has 9, but the classes run from 1 to 3",
+        ),
         (lambda path: path.write_bytes(path.read_bytes()[:50]), "no usable annotation"),
         (
-            lambda path: (path.parents[1] / "classes.txt").write_text("a\nb\nc\nd"),
+            lambda path: (path.parents[1] / "classes.txt").write_text("a\nb\nc"),
             "has the classes",
         ),
     ],
@@ -226,6 +229,35 @@ def test_a_bad_annotation_is_named_before_any_work(tmp_path, trained, spoil, cau
     spoil(write_scenes(tmp_path / "d", {"": 3}) / "annotations/ADE_0.png")
     with pytest.raises(RobustvitError, match=cause):
         robustvit.evaluate_segmenters(trained[0], "d", split="all")
+
+
+def test_a_class_that_is_neither_labelled_nor_predicted_is_left_out_of_the_mean():
+    truth, predicted = np.random.default_rng(0).choice([0, 2, 5], (2, 200))
+    truth[:20], predicted[:30] = IGNORED, 4
+    expected = jaccard_score(truth[20:], predicted[20:], average="macro")
+    assert mean_iou(pixel_counts(predicted, truth, 7)) == pytest.approx(100 * expected)
+
+
+def test_annotations_that_could_count_from_0_are_asked_about(tmp_path):
+    data = write_scenes(tmp_path / "d", {"": 3})
+    ade = open_annotated(data)["all"].example(1)[1]
+    for path in data.glob("annotations/*.png"):
+        Image.fromarray(np.array(Image.open(path)) - 1).save(path)  # 0 wraps round to 255
+    with pytest.raises(RobustvitError, match="--label-base"):
+        open_annotated(data)
+    assert np.array_equal(open_annotated(data, label_base=0)["all"].example(1)[1], ade)
+
+
+def test_an_exif_rotation_turns_the_annotation_too_or_is_refused(tmp_path):
+    data, exif = write_scenes(tmp_path / "d", {"": 3}), Image.Exif()
+    path, upright = data / "images/ADE_1.jpg", open_annotated(data)["all"].example(1)[1]
+    exif[0x0112] = 6
+    Image.open(path).save(path, exif=exif)
+    assert np.array_equal(open_annotated(data)["all"].example(1)[1], np.rot90(upright, -1))
+    exif[0x0112] = 3
+    Image.open(path).save(path, exif=exif)
+    with pytest.raises(RobustvitError, match="EXIF"):
+        open_annotated(data)["all"].example(1)
 
 
 def test_segmenters_and_classifiers_are_not_mistaken_for_each_other(

@@ -64,7 +64,11 @@ def main(args: list[str] | None = None) -> None:
         _fail(f"Error: {error.format_message()}", error.exit_code)
     except (RobustvitError, OSError) as error:
         _fail(f"Error: {error}", 1)
-    except MemoryError:
-        _fail("Error: out of memory. What was finished is saved.", 1)
     except click.Abort:
         _fail("Interrupted. Run the same command again to continue.", 130)
+    except (MemoryError, RuntimeError) as error:
+        from robustvit.devices import is_out_of_memory
+
+        if not is_out_of_memory(error):
+            raise
+        _fail("Error: out of memory; free some, or try another --device", 1)

@@ -7,7 +7,6 @@ from robustvit.cli import options
 
 image_options = options.together(
     click.option("--data", metavar="PATH|NAME", help="[default: the checkpoint's own test images]"),
-    click.option("--labels", metavar="FILE", help="Only to choose among a folder's tables."),
     options.split_option,
     options.skip_option,
 )

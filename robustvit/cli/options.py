@@ -31,10 +31,10 @@ label_file_options = together(
         "--label-column", metavar="NAME", help="The labels' column, in a table or Parquet."
     ),
 )
-label_options = together(
-    label_file_options,
-    click.option("--label-base", type=click.IntRange(0, 1), help="The number of the first class."),
+base_option = click.option(
+    "--label-base", type=click.IntRange(0, 1), help="The number of the first class."
 )
+label_options = together(label_file_options, base_option)
 split_option = click.option(
     "--split", metavar="NAME", help="train, val, test or all.  [default: held-out]"
 )

@@ -14,10 +14,11 @@ def segment() -> None:
 
 @segment.command()
 @click.option("--data", required=True, metavar="DIR", help="In ADE20K's layout.")
+@options.base_option
 @click.option("--init", metavar="MODEL", help="The encoder.  [default: pretrained deit-small]")
 @click.option("--arch", metavar="NAME", help="The architecture of bare --init weights.")
 @click.option("--recipe", metavar="NAME|FILE", help="[default: segmenter]")
-@click.option("--overfit", is_flag=True, help="Score on the training images, to check a set-up.")
+@click.option("--overfit", is_flag=True, help="Train and score on 8 images, to check a set-up.")
 @loop_options
 @click.option("--tensorboard", metavar="DIR", help="Also log there.")
 @click.option("--out", default="segmenter.pt", show_default=True, metavar="FILE")
@@ -33,6 +34,7 @@ def train(**settings: Any) -> None:
 @segment.command("eval")
 @click.option("--target", "model", multiple=True, required=True, metavar="FILE", help="Repeatable.")
 @click.option("--data", metavar="DIR", help="[default: the checkpoint's own]")
+@options.base_option
 @options.split_option
 @click.option("--limit", type=options.COUNT, help="A seeded sample.")
 @options.skip_option

@@ -22,6 +22,11 @@ def open_folder(
     return open_divided(folder, root, split, labels, label_column)[0]
 
 
+def open_unlabelled(folder: Path, root: Path, split: str) -> ImageSet:
+    names, notes = list_images(folder, root)
+    return labelled_files(root, dict.fromkeys(names, ""), split=split, labelled=False, notes=notes)
+
+
 def open_divided(
     folder: Path, root: Path, split: str, labels: Path | None, label_column: str | None
 ) -> tuple[ImageSet, dict[str, ImageSet]]:

@@ -9,7 +9,7 @@ from typing import Any
 from robustvit.data.decoding import SUFFIXES
 from robustvit.data.folders import is_litter, labelled_files, subfolders
 from robustvit.data.image_set import ImageSet, Splits, Unlabelled
-from robustvit.data.labelling import open_divided, open_folder, tables_in
+from robustvit.data.labelling import open_divided, open_folder, open_unlabelled, tables_in
 from robustvit.data.named import NAMES, open_named
 from robustvit.data.parquet import open_parquet
 from robustvit.data.published import find_layout
@@ -33,6 +33,8 @@ class Source:
     label_base: int | None = None
     # `data` is a name, even if the working folder happens to hold something called that.
     named: bool | None = None
+    # For a task that has no use for labels, a folder is just its images.
+    reads_labels: bool = True
 
     def splits(self) -> Splits:
         """Openers for train, val and test, or for `all` when the data is not divided."""
@@ -106,7 +108,12 @@ class Source:
             self._refuse(self.label_column)
             return published[1]
         labels = Path(self.labels) if self.labels else None
+        is_annotated = (root / "annotations").is_dir() and (root / "images").is_dir()
+        if is_annotated and not (self.reads_labels and (labels or tables_in(root))):
+            root /= "images"  # the annotations are no class, and no photographs
         folders = _split_folders(root, labels)
+        if not self.reads_labels:
+            return {s: partial(open_unlabelled, folder, root, s) for s, folder in folders.items()}
         if "all" in folders and (labels or tables_in(folders["all"])):
             whole, parts = open_divided(folders["all"], root, "all", labels, self.label_column)
             return {

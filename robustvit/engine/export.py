@@ -22,7 +22,7 @@ from robustvit.engine.rows import Found, is_correct
 from robustvit.engine.runner import Runner
 from robustvit.engine.scoring import top1_and_top5
 from robustvit.errors import RobustvitError
-from robustvit.files import as_spreadsheet_text, replacing, write_table, write_text
+from robustvit.files import as_folder_name, as_spreadsheet_text, replacing, write_table, write_text
 
 
 def to_bytes(image: Tensor, clean: Tensor, attack: Attack, outward: bool = False) -> Tensor:
@@ -56,7 +56,7 @@ class Export:
         self.root, self.images = root, images
 
     def folder(self, name: str) -> Path:
-        return self.root / re.sub(r"[^\w.+-]+", "_", name).lstrip(".")
+        return self.root / as_folder_name(name)
 
     def claim(self, sets: dict[str, str]) -> None:
         """`sets` maps each name to a hash of all that decides its pixels."""

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from robustvit.attacks.randomness import key_of
 from robustvit.data.checking import checked
+from robustvit.data.decoding import shape_of
 from robustvit.data.image_set import ImageSet
 from robustvit.data.label_spaces import readable_name
 from robustvit.data.sources import Source
-from robustvit.data.stream import load_pixels
 from robustvit.devices import choose_device, measuring_on, private_generators
 from robustvit.engine.rows import FAULTS, clean_pass, regrouped
 from robustvit.engine.runner import Runner, borrowed
@@ -26,7 +26,7 @@ from robustvit.errors import RobustvitError, suggestion
 from robustvit.evaluation.subject import choose_images
 from robustvit.files import replacing
 from robustvit.models.attention import class_attention, has_class_attention
-from robustvit.models.classifier import Classifier, resized
+from robustvit.models.classifier import Classifier
 from robustvit.models.description import describe
 from robustvit.models.loading import Model, load_all
 from robustvit.report.sheet import Panel, check_count, draw_sheet
@@ -60,7 +60,6 @@ def inspect_attention(
     suite: str | Path | None = None,
     eps: str | float | None = None,
     resolution: int | None = None,
-    labels: str | Path | None = None,
     split: str | None = None,
     limit: int = 8,
     skip_unreadable: bool = False,
@@ -75,25 +74,32 @@ def inspect_attention(
     cell, where = _named_cell(attack, suite, eps), choose_device(device)
     loaded = load_all(several(model), describe(description))
     targets = [_at_resolution(target, resolution) for target in loaded]
-    available = choose_images(Source(data, labels), split, targets, needs_labels=False)
+    available = choose_images(Source(data, reads_labels=False), split, targets, needs_labels=False)
     images = checked(available.sample(limit, seed), skip_unreadable)
     for note in images.notes:
         log.info("%s", note)
 
+    first, views = targets[0].preprocessing, []
     # All targets get the first one's crop, so that their maps lie over the same picture.
-    largest = max(target.preprocessing.size for target in targets)
-    crop, views = replace(targets[0].preprocessing.geometry, size=largest), []
+    crop = {"crop_pct": first.crop_pct, "crop_mode": first.crop_mode}
     with private_generators(seed, where), measuring_on(where):
-        for target in targets:
-            shape = replace(crop, channels=target.preprocessing.channels)
-            own = {key: getattr(crop, key) for key in ("crop_pct", "crop_mode", "interpolation")}
-            log.info("%s", target.variant(own).account)
-            x = load_pixels(images, np.arange(len(images)), shape).to(where)
-            x = resized(x, target.preprocessing.size).clamp(0, 1)
+        for target in (target.variant(crop) for target in targets):
+            log.info("%s", target.account)
+            x = _pixels(images, target, targets).to(where)
             with borrowed(target, where):
                 views += _views(Runner(target, where), x, images, cell, heads, seed)
     _save(Path(out), views, images.names, heads, colours)
     return views
+
+
+def _pixels(images: ImageSet, target: Classifier, everyone: Sequence[Classifier]) -> Tensor:
+    """An image that has one target's input size is not cropped for it, and so not for any."""
+    sizes, rows = {other.preprocessing.size for other in everyone}, []
+    for at, name in enumerate(images.names):
+        raw, shape = images.read(at), target.preprocessing
+        is_whole = shape_of(raw, name)[1:] in sizes
+        rows.append((replace(shape, crop_pct=1.0) if is_whole else shape).pixels(raw, name))
+    return torch.stack(rows)
 
 
 def _named_cell(name: str | None, suite: str | Path | None, eps: str | float | None) -> Cell | None:
@@ -101,14 +107,21 @@ def _named_cell(name: str | None, suite: str | Path | None, eps: str | float | N
         if suite or eps is not None:
             raise RobustvitError("--suite and --eps would have no effect without --attack")
         return None
-    cells = read_suites([suite] if suite else DIRECT_SUITES, [] if eps is None else [eps]).direct
+    suites = [suite] if suite else DIRECT_SUITES
+    if not (cells := read_suites(suites).direct):
+        raise RobustvitError(f"{suite} has no white-box or query attack")
     found = [c for c in cells if c.id == name] or [c for c in cells if c.attack.name == name]
     if not found:
         names = dict.fromkeys([c.attack.name for c in cells] + [c.id for c in cells])
         raise RobustvitError(f"--attack {name} is unknown; {suggestion(name, names)}")
-    if eps is not None and found[-1].attack.bound is None:
+    if eps is None:
+        return found[-1]
+    if (usual := found[-1].attack).bound is None:
         raise RobustvitError(f"--eps changes nothing: {name} has no budget")
-    return found[-1]
+    rebudgeted = read_suites(suites, [eps]).direct
+    return next(
+        c for c in rebudgeted if (c.attack.name, c.attack.effort) == (usual.name, usual.effort)
+    )
 
 
 def _at_resolution(target: Classifier, side: int | None) -> Classifier:
@@ -171,7 +184,12 @@ def _save(out: Path, views: list[View], names: Sequence[str], heads: str, colour
         [replace(view, maps=_logarithm(view.maps)) for view in views] if colours == "log" else views
     )
     titles, rows = (_by_head if heads == "apart" else _side_by_side)(drawn, names)
-    draw_sheet(out / "attention.png", titles, rows)
+    scale = "logarithmic, from its median" if colours == "log" else "linear, from its minimum"
+    legend = (
+        f"Class-token attention in the last block, heads {heads}. "
+        f"Each map's scale is {scale} (black) to its maximum (yellow)."
+    )
+    draw_sheet(out / "attention.png", titles, rows, legend)
     arrays: dict[str, Any] = {f"maps_{at}": view.maps for at, view in enumerate(views)}
     arrays |= {"targets": [v.target for v in views], "states": [v.state for v in views]}
     with replacing(out / "attention.npz") as stream:
@@ -198,9 +216,8 @@ def _side_by_side(views: list[View], names: Sequence[str]) -> tuple[list[str], l
 
 def _by_head(views: list[View], names: Sequence[str]) -> tuple[list[str], list[list[Panel]]]:
     rows = []
-    for at, name in enumerate(names):
+    for at in range(len(names)):
         for view in views:
-            captions = [f"{view.target}, {view.state}", view.captions[at]]
-            captions += [""] * view.maps.shape[1]
-            rows.append([Panel(view.pixels[at], name), *map(Panel, view.maps[at], captions)])
+            caption = f"{view.target}, {view.state}: {view.captions[at]}"
+            rows.append([Panel(view.pixels[at], caption), *map(Panel, view.maps[at])])
     return ["Image", *(f"Head {head}" for head in range(1, max(map(len, rows))))], rows

@@ -16,7 +16,7 @@ from robustvit.data.sources import Source
 from robustvit.data.stream import chunks, load_pixels
 from robustvit.devices import choose_device, measuring_on, private_generators
 from robustvit.errors import RobustvitError
-from robustvit.evaluation.subject import choose_images
+from robustvit.evaluation.subject import choose_images, overlap_notes
 from robustvit.files import replacing, write_table, write_text
 from robustvit.inspection.solver import Solved, Solver, rearranged
 from robustvit.models.description import describe
@@ -25,7 +25,7 @@ from robustvit.progress import progress_bar
 from robustvit.report.formats import markdown_page
 from robustvit.report.sheet import Panel, check_count, draw_sheet
 from robustvit.report.tables import Table
-from robustvit.results.statistics import Estimate, estimate_text, mean_percent
+from robustvit.results.statistics import Estimate, about_intervals, estimate_text, mean_percent
 
 log = logging.getLogger(__name__)
 BATCH_PIXELS = 16 * 224 * 224
@@ -59,8 +59,8 @@ class PuzzleResult:
         ]
         size = "{}×{}".format(*self.by_position.shape)
         title = (
-            f"{self.target} on {size} puzzles of n = {self.n} images of {self.data}, in percent, "
-            "with 95% intervals over the images."
+            f"{self.target} on {size} puzzles of n = {self.n} images of {self.data}, "
+            f"in percent{about_intervals(self.n)}."
         )
         return Table(title, ["Measure", "Result", "Chance"], rows)
 
@@ -87,7 +87,6 @@ def inspect_puzzle(
     data: Any = None,
     *,
     out: str | Path = "reports/puzzle",
-    labels: str | Path | None = None,
     split: str | None = None,
     limit: int | None = 1000,
     show: int = 8,
@@ -106,7 +105,9 @@ def inspect_puzzle(
         name, checkpoint = open_model(model, describe(description), refuses_unused=True)
         solver = Solver(checkpoint, name).eval().to(where)
         log.info("%s", solver.model.account)
-        available = choose_images(Source(data, labels), split, [solver.model], needs_labels=False)
+        available = choose_images(
+            Source(data, reads_labels=False), split, [solver.model], needs_labels=False
+        )
         images = checked(available.sample(limit, seed), skip_unreadable)
         orders = torch.stack([_shuffle(solver.branch.places, seed, n) for n in images.names])
         solved = _solve_all(solver, images, orders, where, progress)
@@ -120,7 +121,7 @@ def inspect_puzzle(
         len(images),
         {measure: mean_percent(shares[measure]) for measure in MEASURES},
         100 * right.mean(0).reshape(solver.grid),
-        (*images.notes, *solver.model.notes),
+        (*images.notes, *overlap_notes(images, solver.model), *solver.model.notes),
     )
     shown = images.spread_order(seed)[:show]
     _draw_puzzles(out / "puzzle.png", solver, images, shown, orders[shown], solved.placed[shown])

@@ -76,7 +76,10 @@ def _by_kind(stored: list[Stored], ema: bool, path: Path) -> Stored:
     found = [s for s in found if s.key.split(".")[0] in USUAL_KEYS] or found
     if not all(_are_equal(found[0].weights, other.weights) for other in found[1:]):
         keys = some_of(s.key for s in found)
-        raise RobustvitError(f"{path} holds several networks ({keys}); choose with --weights-key")
+        raise RobustvitError(
+            f"{path} holds several networks ({keys}); choose with --weights-key, "
+            "or with ::weights-key=KEY after the file's name"
+        )
     return found[0]
 
 

@@ -38,18 +38,23 @@ def check_count(count: int, option: str) -> None:
 
 def _wrapped(text: str, width: int) -> str:
     text = one_line(text).encode(errors="backslashreplace").decode()
-    shortened = text if len(text) <= 2 * width else "…" + text[1 - 2 * width :]
-    return "\n".join(textwrap.wrap(shortened, width))
+    words = (word if len(word) <= width else "…" + word[1 - width :] for word in text.split())
+    return textwrap.fill(" ".join(words), width, max_lines=3, placeholder="…")
 
 
 def draw_sheet(
-    path: Path, titles: Sequence[str], rows: Sequence[Sequence[Panel]], scale: float = 1
+    path: Path,
+    titles: Sequence[str],
+    rows: Sequence[Sequence[Panel]],
+    legend: str = "",
+    scale: float = 1,
 ) -> None:
     from matplotlib import rc_context  # slow to import
     from matplotlib.figure import Figure
 
     side, letters = INCHES_A_PANEL * scale, int(27 * scale)
-    size = (side * len(titles), (side + 0.25) * len(rows) + 0.3)
+    tallest = max(np.divide(*row[0].values.shape[-2:]) for row in rows)
+    size = (side * len(titles), (side * min(tallest, 1.5) + 0.25) * len(rows) + 0.6)
     with (
         rc_context({"text.parse_math": False, "font.size": 8, "hatch.linewidth": 0.5}),
         warnings.catch_warnings(),
@@ -65,6 +70,7 @@ def draw_sheet(
             for axes, panel in zip(line, panels, strict=False):
                 _draw(axes, panel)
                 axes.set_xlabel(_wrapped(panel.caption, letters))
+        figure.supxlabel(textwrap.fill(legend, letters * len(titles)), fontsize=8)
         with replacing(path) as stream:
             dots = min(DOTS_AN_INCH, MOST_DOTS / max(size))
             figure.savefig(stream, format="png", dpi=dots, bbox_inches="tight")

@@ -28,6 +28,10 @@ def jackknife(value: float, without_each: np.ndarray, least: float) -> Estimate:
     return float(value), max(float(value) - reach, least), min(float(value) + reach, 100)
 
 
+def about_intervals(n: int) -> str:
+    return ", with 95% intervals over the images" * (n >= LEAST_IMAGES_FOR_JACKKNIFE)
+
+
 def mean_percent(shares: np.ndarray) -> Estimate:
     """For a mean, the jackknife's interval is Student's."""
     without_each = (shares.sum() - shares) / max(len(shares) - 1, 1)

@@ -1,16 +1,19 @@
 """Images with a class for each pixel, in ADE20K's published layout."""
 
 import csv
+import math
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from io import BytesIO
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 from robustvit.data.checking import checked, content_hash
-from robustvit.data.decoding import decode
+from robustvit.data.decoding import FORMATS, MOST_PIXELS, decode
 from robustvit.data.folders import FileReader, list_images, subfolders
 from robustvit.data.image_set import ImageSet, Unreadable
 from robustvit.data.label_spaces import placeholders
@@ -20,38 +23,34 @@ from robustvit.files import read_text
 from robustvit.models.description import class_names
 
 IGNORED, ADE_CLASSES = 255, 150
+DECODING_FAULTS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 # The short side becomes one window, and every class has a logit for each pixel of the result.
 MOST_ASPECT_RATIO = 20
 
 
 @dataclass(frozen=True)
 class AnnotatedImages(ImageSet):
-    # Each image's annotation, by the image's name.
+    # Each image's annotation, by the image's name. With `label_base` 1, a 0 in it is ignored.
     annotations: dict[str, Path] = field(default_factory=dict, repr=False)
 
     def example(self, index: int) -> tuple[Image.Image, np.ndarray]:
         """The picture, and its pixels' classes from 0, or IGNORED."""
-        raw, name = self.read(index), self.names[index]
+        raw, name, base = self.read(index), self.names[index], self.label_base or 0
         assert isinstance(raw, bytes)
-        picture, path = decode(raw, name), self.annotations[name]
+        picture = decode(raw, name)
         if max(picture.size) > MOST_ASPECT_RATIO * min(picture.size):
             raise Unreadable(f"one side of {name} is over {MOST_ASPECT_RATIO} times the other")
+        if (path := self.annotations.get(name)) is None:
+            raise Unreadable(f"{name} has no annotation")
         try:
-            with Image.open(
-                BytesIO(FileReader(path.parent, [path.name])(0)), formats=["PNG"]
-            ) as png:
-                if png.size != picture.size:
-                    raise ValueError(
-                        "it is {}×{}, its image {}×{}".format(*png.size, *picture.size)
-                    )
-                if png.mode not in ("L", "P", "I", "I;16"):
-                    raise ValueError(f"it has {png.mode} pixels, not class numbers")
-                numbers = np.asarray(png)
-            if numbers.max() > len(self.classes):
-                raise ValueError(f"it has {numbers.max()}, but 0 to {len(self.classes)} are known")
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            with _opened(path) as annotation:
+                numbers = np.asarray(_aligned(annotation, picture, raw))
+            counted = (numbers != IGNORED) & (numbers >= base)
+            if (most := numbers[counted].max(initial=0)) > (last := len(self.classes) - 1 + base):
+                raise ValueError(f"it has {most}, but the classes run from {base} to {last}")
+        except DECODING_FAULTS as error:
             raise Unreadable(f"{path} is no usable annotation ({first_line(error)})") from error
-        return picture, np.where(numbers == 0, IGNORED, numbers - 1).astype(np.uint8)
+        return picture, np.where(counted, numbers - base, IGNORED).astype(np.uint8)
 
     def checked(self, skip_unreadable: bool) -> "AnnotatedImages":
         def examine(index: int) -> int:
@@ -61,7 +60,47 @@ class AnnotatedImages(ImageSet):
         return checked(self, skip_unreadable, examine)
 
 
-def open_annotated(data: str | Path) -> dict[str, AnnotatedImages]:
+def _opened(path: Path) -> Image.Image:
+    annotation = Image.open(path, formats=["PNG"])
+    if annotation.mode in ("L", "P", "I", "I;16") and math.prod(annotation.size) <= MOST_PIXELS:
+        return annotation
+    annotation.close()
+    raise ValueError(f"it has {annotation.mode} pixels, not class numbers, or too many")
+
+
+def _aligned(annotation: Image.Image, picture: Image.Image, raw: bytes) -> Image.Image:
+    """An annotation may follow the stored pixels or the turned ones. Only its size can tell."""
+    stored = Image.open(BytesIO(raw), formats=FORMATS)
+    if (turn := stored.getexif().get(ExifTags.Base.Orientation)) in range(2, 9):
+        if stored.size == picture.size:
+            raise ValueError(
+                "it may or may not follow its image's EXIF rotation; apply or drop that"
+            )
+        if annotation.size == stored.size:
+            annotation.getexif()[ExifTags.Base.Orientation] = turn
+            annotation = ImageOps.exif_transpose(annotation)
+    if annotation.size != picture.size:
+        raise ValueError("it is {}×{}, its image {}×{}".format(*annotation.size, *picture.size))
+    return annotation
+
+
+def _check_base(files: Iterable[Path], root: Path, classes: int) -> None:
+    """A 0 is an unlabelled pixel in ADE20K, and the first class in most other sets."""
+    has_zero = False
+    for path in files:
+        with suppress(*DECODING_FAULTS), _opened(path) as annotation:  # named later
+            numbers = np.asarray(annotation)
+            if (numbers == classes).any():
+                return
+            has_zero |= bool((numbers == 0).any())
+    if has_zero:
+        raise RobustvitError(
+            f"the annotations of {root} have 0 but never {classes}, so 0 could be the first class "
+            "or an unlabelled pixel; say which with --label-base 0 or --label-base 1"
+        )
+
+
+def open_annotated(data: str | Path, label_base: int | None = None) -> dict[str, AnnotatedImages]:
     """By split: train and val, or `all` when the images are not divided."""
     root = Path(data).expanduser()
     if not root.is_dir():
@@ -70,15 +109,16 @@ def open_annotated(data: str | Path) -> dict[str, AnnotatedImages]:
     parts = next((found for found in places if found.keys() >= {"images", "annotations"}), None)
     if parts is None:
         raise RobustvitError(f"{root} needs the folders images and annotations, as ADE20K has")
-    classes = _classes(parts["images"].parent)
+    classes, is_ade = _classes(parts["images"].parent)
     images, annotations = (_by_split(parts[part]) for part in ("images", "annotations"))
     if not (both := [split for split in images if split in annotations]):
         raise RobustvitError(f"{root} divides its images and its annotations differently")
     # The published test images have no annotations, and are passed over.
-    return {
-        split: _paired(str(root), images[split], annotations[split], split, classes)
-        for split in both
-    }
+    splits = {s: _paired(str(root), images[s], annotations[s], s, classes) for s in both}
+    if label_base is None and not is_ade:
+        files = (path for part in splits.values() for path in part.annotations.values())
+        _check_base(files, root, len(classes))
+    return {s: replace(part, label_base=int(label_base != 0)) for s, part in splits.items()}
 
 
 def _by_split(folder: Path) -> dict[str, Path]:
@@ -94,8 +134,6 @@ def _paired(
 
     names, notes = list_images(images, images)
     files = {stem(name): annotations / name for name in list_images(annotations, annotations)[0]}
-    if bare := [name for name in names if stem(name) not in files]:
-        raise RobustvitError(f"{annotations} has no annotation for {some_of(bare)}")
     if spare := sorted(files.keys() - set(map(stem, names))):
         notes += (f"Left out: {len(spare)} annotations with no image ({some_of(spare, 3)}).",)
     return AnnotatedImages(
@@ -106,11 +144,12 @@ def _paired(
         FileReader(images, names),
         split,
         notes=notes,
-        annotations={name: files[stem(name)] for name in names},
+        annotations={name: files[stem(name)] for name in names if stem(name) in files},
     )
 
 
-def _classes(root: Path) -> tuple[str, ...]:
+def _classes(root: Path) -> tuple[tuple[str, ...], bool]:
+    """Their names, and whether they are ADE20K's own list."""
     files = {path.name.lower(): path for path in root.iterdir()}
     table = files.get("objectinfo150.txt") or files.get("objectinfo150.csv")
     if "classes.txt" in files:
@@ -120,7 +159,7 @@ def _classes(root: Path) -> tuple[str, ...]:
     # Scores are normalised over the classes, and of only two that leaves just a sign.
     if not 3 <= len(classes) < IGNORED:
         raise RobustvitError(f"{root} names {len(classes)} classes; Segmenter takes 3 to 254")
-    return classes
+    return classes, table is not None and "classes.txt" not in files
 
 
 def _ade_names(path: Path) -> tuple[str, ...]:

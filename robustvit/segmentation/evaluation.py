@@ -14,7 +14,7 @@ from robustvit.data.split_names import SPLIT_OF
 from robustvit.devices import choose_device, measuring_on, private_generators
 from robustvit.errors import RobustvitError, some_of
 from robustvit.evaluation.subject import overlap_notes, own_data, unseen
-from robustvit.files import replacing
+from robustvit.files import as_folder_name, digest, replacing
 from robustvit.models.classifier import Classifier
 from robustvit.models.opening import open_model
 from robustvit.progress import progress_bar
@@ -34,6 +34,7 @@ def evaluate_segmenters(
     data: str | Path | None = None,
     *,
     out: str | Path = "reports/segmentation",
+    label_base: int | None = None,
     split: str | None = None,
     limit: int | None = None,
     stride: int | None = None,
@@ -51,7 +52,7 @@ def evaluate_segmenters(
         targets = _open_all(several(model))
     if stride is not None and not 1 <= stride <= min(t.preprocessing.size[0] for t in targets):
         raise RobustvitError("--stride is from 1 to the window's side, or pixels would be missed")
-    images = _choose(data, split, targets).sample(limit, seed).checked(skip_unreadable)
+    images = _choose(data, label_base, split, targets).sample(limit, seed).checked(skip_unreadable)
     notes = [*images.notes]
     for target in targets:
         _check_classes(target, images)
@@ -63,6 +64,7 @@ def evaluate_segmenters(
     with progress_bar(len(targets) * len(images), progress) as advance, measuring_on(where):
         for number, target in enumerate(targets):
             target.eval().to(where)
+            folder = _predictions_folder(out, target, stride)
             for at, name in enumerate(images.names):
                 picture, truth = images.example(at)
                 predicted = predict(target, picture, stride)
@@ -70,13 +72,13 @@ def evaluate_segmenters(
                 if at in shown:
                     shown[at].append(predicted)
                 if save_predictions:
-                    path = out / f"predictions-{number + 1}" / Path(name).with_suffix(".png")
+                    path = folder / Path(name).with_suffix(".png")
                     with replacing(path) as stream:  # numbered as the annotations are
-                        Image.fromarray(predicted + 1).save(stream, "PNG")
+                        Image.fromarray(predicted + (images.label_base or 0)).save(stream, "PNG")
                 advance(1, target.name)
             target.cpu()
     if not counts.any():
-        raise RobustvitError(f"every pixel of {images.source} is 0, which means unlabelled")
+        raise RobustvitError(f"every pixel of {images.source} is unlabelled")
 
     names = [target.name for target in targets]
     method = [
@@ -89,6 +91,12 @@ def evaluate_segmenters(
     draw_overlays(out / "overlays.png", images, names, shown)
     scores.write(out, method)
     return scores
+
+
+def _predictions_folder(out: Path, target: Classifier, stride: int | None) -> Path:
+    """With a hash in its name, so that a later run into `out` never mixes two models."""
+    mark = digest(target.weights_hash(), stride)[:8]
+    return out / "predictions" / f"{as_folder_name(target.name)}-{mark}"
 
 
 def _open_all(models: Sequence[str | Path]) -> list[Classifier]:
@@ -107,10 +115,13 @@ def _open_all(models: Sequence[str | Path]) -> list[Classifier]:
 
 
 def _choose(
-    data: str | Path | None, split: str | None, targets: Sequence[Classifier]
+    data: str | Path | None,
+    label_base: int | None,
+    split: str | None,
+    targets: Sequence[Classifier],
 ) -> AnnotatedImages:
     source = own_data(targets) if data is None else Source(data)
-    splits = open_annotated(source.data)
+    splits = open_annotated(source.data, source.label_base if label_base is None else label_base)
     usual = next(name for name in ("test", "val", "all", "train") if name in splits)
     if (images := splits.get(SPLIT_OF.get(split.lower(), split) if split else usual)) is None:
         raise RobustvitError(f"{source.data} has no split {split}, only {some_of(splits)}")

@@ -1,11 +1,11 @@
 """Each class as a colour over the photograph, with its name where it is thickest."""
 
-import colorsys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageColor
 from scipy.ndimage import distance_transform_edt
 
 from robustvit.report.sheet import Panel, draw_sheet
@@ -13,13 +13,10 @@ from robustvit.segmentation.annotated import IGNORED, AnnotatedImages
 from robustvit.segmentation.metrics import pixel_accuracy, pixel_counts
 
 LONGEST_SIDE, OPACITY, LEAST_SHARE_FOR_A_NAME = 512, 0.6, 0.01
-# Steps of the golden ratio keep the hues of the first, commonest classes far apart.
-COLOURS = np.array(
-    [
-        colorsys.hsv_to_rgb(0.618034 * n % 1, 0.9 - 0.3 * (n % 2), 1 - 0.15 * (n % 3))
-        for n in range(IGNORED)
-    ]
-    + [(0, 0, 0)]
+# Well apart, for the largest classes of a row. The rest are grey.
+COLOURS = (
+    *("#e6194b", "#4363d8", "#3cb44b", "#ffe119", "#911eb4", "#f58231", "#42d4f4", "#f032e6"),
+    *("#bfef45", "#fabed4", "#9a6324", "#469990", "#000075", "#800000", "#aaffc3", "#808000"),
 )
 
 
@@ -35,24 +32,42 @@ def draw_overlays(
         picture = picture.convert("RGB")
         picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
         pixels = np.asarray(picture).transpose(2, 0, 1) / 255
-        row = [Panel(pixels, images.names[at]), _overlay(pixels, truth, images.classes, "")]
+        overlay = partial(_overlay, pixels, _palette(truth, *each), images.classes)
+        row = [Panel(pixels, images.names[at]), overlay(truth, "")]
         for predicted in each:
             right = pixel_accuracy(pixel_counts(predicted, truth, len(images.classes)))
-            row.append(_overlay(pixels, predicted, images.classes, f"{right:.1f}% of pixels right"))
+            row.append(overlay(predicted, f"{right:.1f}% of pixels right"))
         rows.append(row)
-    draw_sheet(path, ["Image", "Annotation", *targets], rows, scale=1.7)
+    legend = "Colours hold within a row. Black pixels are unlabelled, and are not scored."
+    draw_sheet(path, ["Image", "Annotation", *targets], rows, legend, scale=1.7)
 
 
-def _overlay(pixels: np.ndarray, found: np.ndarray, classes: Sequence[str], caption: str) -> Panel:
+def _palette(*maps: np.ndarray) -> np.ndarray:
+    areas = sum(np.bincount(each.ravel(), minlength=IGNORED + 1) for each in maps)
+    largest = np.argsort(-np.asarray(areas)[:IGNORED], kind="stable")[: len(COLOURS)]
+    palette = np.full((IGNORED + 1, 3), 0.6)
+    palette[largest], palette[IGNORED] = np.array(list(map(ImageColor.getrgb, COLOURS))) / 255, 0
+    return palette
+
+
+def _overlay(
+    pixels: np.ndarray, palette: np.ndarray, classes: Sequence[str], found: np.ndarray, caption: str
+) -> Panel:
     height, width = pixels.shape[1:]
     found = np.asarray(Image.fromarray(found).resize((width, height), Image.Resampling.NEAREST))
-    words = []
+    words, is_free = [], np.ones(found.shape, dtype=bool)
     for number, count in zip(*np.unique(found, return_counts=True), strict=True):
         if number != IGNORED and count >= LEAST_SHARE_FOR_A_NAME * found.size:
-            depth = distance_transform_edt(np.pad(found == number, 1))[1:-1, 1:-1]
-            row, column = np.unravel_index(depth.argmax(), depth.shape)
+            depth = distance_transform_edt(np.pad(found == number, 1))[1:-1, 1:-1] * is_free
+            row, column = map(int, np.unravel_index(depth.argmax(), depth.shape))
+            if not depth.any():
+                continue
+            down, across = max(height, width) // 20, max(height, width) // 6  # a name's room
+            is_free[max(row - down, 0) : row + down, max(column - across, 0) : column + across] = (
+                False
+            )
             words.append(
                 (float(np.clip(column, 0.08 * width, 0.92 * width)), float(row), classes[number])
             )
-    colours = COLOURS[found].transpose(2, 0, 1)
+    colours = palette[found].transpose(2, 0, 1)
     return Panel(OPACITY * colours + (1 - OPACITY) * pixels, caption, words=words)

@@ -8,7 +8,7 @@ import numpy as np
 from robustvit.files import as_spreadsheet_text, write_table, write_text
 from robustvit.report.formats import markdown_page
 from robustvit.report.tables import Table
-from robustvit.results.statistics import Estimate, estimate_text, jackknife
+from robustvit.results.statistics import Estimate, about_intervals, estimate_text, jackknife
 from robustvit.segmentation.metrics import class_iou, mean_iou, pixel_accuracy
 
 MEASURES = {"pixel_accuracy": pixel_accuracy, "mean_iou": mean_iou}
@@ -44,10 +44,8 @@ class Scores:
         for target in self.targets[1:]:
             texts = (estimate_text(self.difference(target, m), signed=True) for m in MEASURES)
             rows.append([f"{target} − {self.targets[0]}", *texts])
-        title = (
-            f"In percent on n = {self.counts.shape[1]} images of {self.data}, at a single scale, "
-            "with 95% intervals over the images."
-        )
+        n = self.counts.shape[1]
+        title = f"In percent on n = {n} images of {self.data}, at one scale{about_intervals(n)}."
         return Table(title, ["Target", "Pixel accuracy", "mIoU"], rows)
 
     def write(self, out: Path, method: list[str]) -> None:

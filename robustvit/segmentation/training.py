@@ -28,6 +28,7 @@ from robustvit.training.splits import TrainingData
 log = logging.getLogger(__name__)
 # Less than a classifier holds out, because each image is scored whole after every epoch.
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 400
+MOST_OVERFITTED = 8
 FOR_CLASSIFIERS = (
     *("crop_pct", "grid", "embed_dim", "depth", "num_heads", "mlp_ratio", "positions"),
     *("weight_init", "jigsaw", "eta", "mask_ratio", "jigsaw_positions", "adversarial_steps"),
@@ -61,6 +62,7 @@ def train_segmenter(
     init: str | Path | None = None,
     recipe: str | Path = "segmenter",
     out: str | Path = "segmenter.pt",
+    label_base: int | None = None,
     overfit: bool = False,
     skip_unreadable: bool = False,
     seed: int = 0,
@@ -70,7 +72,7 @@ def train_segmenter(
     options, overrides = split_settings(settings)
     chosen = read_recipe(recipe, overrides)
     _refuse_ignored(chosen, recipe, bool(init))
-    splits = _divided(data, overfit, skip_unreadable)
+    splits = _divided(Source(data, label_base=label_base, named=False), overfit, skip_unreadable)
 
     def plan() -> Plan:
         given = init or pretrained_name(chosen.arch)
@@ -95,14 +97,18 @@ def _refuse_ignored(recipe: Recipe, name: object, has_init: bool) -> None:
         raise RobustvitError(f"{some_of(changed)} would have no effect on segmentation")
 
 
-def _divided(data: str | Path, overfit: bool, skip_unreadable: bool) -> SegmentationData:
-    splits, source = open_annotated(data), Source(data, named=False)
+def _divided(source: Source, overfit: bool, skip_unreadable: bool) -> SegmentationData:
+    splits = open_annotated(source.data, source.label_base)
     train = splits.get("train") or splits.get("all")
     if overfit:
-        train = (train or next(iter(splits.values()))).checked(skip_unreadable)
+        train = (
+            (train or next(iter(splits.values())))
+            .sample(MOST_OVERFITTED, 0)
+            .checked(skip_unreadable)
+        )
         return SegmentationData(train, train, train, source, source)
     if train is None:
-        raise RobustvitError(f"{data} has no training split")
+        raise RobustvitError(f"{source.data} has no training split")
     held = [splits[name] for name in ("test", "val") if name in splits]
     while len(held) < 2:  # the published validation split is reported, so it must not choose too
         train, part = train.hold_out(HELD_OUT_SHARE, MOST_HELD_OUT)

@@ -92,8 +92,9 @@ def fit(
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            smaller = max(min(machine.micro_batch, feed.size) // 2, 1)
-            raise RobustvitError(f"out of memory; go on with --micro-batch {smaller}") from error
+            smaller = min(machine.micro_batch, feed.size) // 2
+            mend = f"; go on with --micro-batch {smaller}" if smaller else ", even with one image"
+            raise RobustvitError(f"out of memory{mend}") from error
     log.info("Wrote %s. %s", out, _summary(checkpoint))
     return checkpoint
 
