@@ -9,7 +9,7 @@ from pathlib import Path
 from robustvit.data.folders import is_litter, labelled_files, list_images, subfolders
 from robustvit.data.image_set import ImageSet
 from robustvit.data.label_file import is_workbook, read_labels
-from robustvit.data.split_names import SPLIT_OF, split_named_in
+from robustvit.data.splits import SPLIT_OF, split_named_in
 from robustvit.errors import RobustvitError, some_of
 
 KAGGLE_TABLE = "LOC_val_solution.csv"

@@ -7,18 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from robustvit.data.decoding import SUFFIXES
-from robustvit.data.folders import is_litter, labelled_files, subfolders
+from robustvit.data.folders import labelled_files, subfolders
 from robustvit.data.image_set import ImageSet, Splits, Unlabelled
 from robustvit.data.labelling import open_divided, open_folder, open_unlabelled, tables_in
 from robustvit.data.named import NAMES, open_named
 from robustvit.data.parquet import open_parquet
 from robustvit.data.published import find_layout
-from robustvit.data.split_names import SPLIT_OF, split_named_in
+from robustvit.data.splits import SPLIT_OF, parquet_files, split_folders
 from robustvit.data.torch_dataset import open_dataset
 from robustvit.errors import RobustvitError, some_of
 
-MOST_FOLDERS_AMONG_SPLITS = 8
-KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
 # Marks a folder that `--save-adversarial` wrote.
 EXPORT_INDEX = "adversarial.json"
 
@@ -96,11 +94,11 @@ class Source:
             return {"all": partial(labelled_files, root.parent, {root.name: ""}, labelled=False)}
         if root.is_file() and root.suffix.lower() != ".parquet":
             raise RobustvitError(f"--data {root} is neither a folder nor a Parquet file")
-        if parquet_files := _parquet_files(root):
+        if by_split := parquet_files(root):
             self._refuse(self.labels)
             return {
                 split: partial(open_parquet, files, root, split, self.label_column)
-                for split, files in parquet_files.items()
+                for split, files in by_split.items()
             }
         if (root / EXPORT_INDEX).exists():
             root = _only_export(root)
@@ -111,7 +109,7 @@ class Source:
         is_annotated = (root / "annotations").is_dir() and (root / "images").is_dir()
         if is_annotated and not (self.reads_labels and (labels or tables_in(root))):
             root /= "images"  # the annotations are no class, and no photographs
-        folders = _split_folders(root, labels)
+        folders = split_folders(root, labels)
         if not self.reads_labels:
             return {s: partial(open_unlabelled, folder, root, s) for s, folder in folders.items()}
         if "all" in folders and (labels or tables_in(folders["all"])):
@@ -128,67 +126,6 @@ class Source:
     def _refuse(self, *options: object) -> None:
         for given in filter(None, options):
             raise RobustvitError(f"{self.data} carries its own labels, so {given} has no use")
-
-
-def _split_folders(root: Path, labels: Path | None) -> dict[str, Path]:
-    if (root / KAGGLE_IMAGES).is_dir():
-        root /= KAGGLE_IMAGES
-    folders = subfolders(root)
-    # An unpacked archive is one folder with everything inside it.
-    is_wrapper = len(folders) == 1 and folders[0].name.lower() not in SPLIT_OF
-    if (
-        is_wrapper
-        and not labels
-        and len(subfolders(folders[0])) > 1
-        and not any(root.glob("*.[ct]sv"))
-    ):
-        return _split_folders(folders[0], labels)
-    splits = _named_splits(root, folders)
-    # `train` beside `car`, or `valid` beside `invalid`, is a class if it holds only images.
-    is_flat = not any(subfolders(f) or any(f.glob("*.[ct]sv")) for f in splits.values())
-    if not splits or (len(splits) == 1 < len(folders) and is_flat and not labels):
-        return {"all": root}
-    # ImageNet's and Kaggle's test folders have no labels, so their `val` is what gets scored.
-    if "val" in splits and "test" in splits and not subfolders(splits["test"]):
-        has_own_table = any(splits["test"].glob("*.[ct]sv"))
-        if labels or not has_own_table:
-            del splits["test"]
-    return splits
-
-
-def _named_splits(root: Path, folders: list[Path]) -> dict[str, Path]:
-    found: dict[str, list[Path]] = {}
-    for folder in folders:
-        if split := SPLIT_OF.get(folder.name.lower()):
-            found.setdefault(split, []).append(folder)
-    # `test_set` is a split beside another one, but `test_tube` among many is a class.
-    loose: dict[str, list[Path]] = {}
-    for folder in folders if len(folders) <= MOST_FOLDERS_AMONG_SPLITS else ():
-        if (split := split_named_in(folder.name)) and subfolders(folder):
-            loose.setdefault(split, []).append(folder)
-    found = loose | found if len(loose | found) > 1 else found
-    for split, rivals in found.items():
-        if len(rivals) > 1:
-            names = some_of(folder.name for folder in rivals)
-            raise RobustvitError(f"{names} of {root} could each be the {split} split; point at one")
-    return {split: rivals[0] for split, rivals in found.items()}
-
-
-def _parquet_files(root: Path) -> dict[str, list[Path]]:
-    if root.is_file():
-        return {"all": [root]}
-    folders = subfolders(root)
-    by_split: dict[str, list[Path]] = {}
-    # A hub snapshot keeps them one level down. Many folders are classes, not worth searching.
-    for folder in [root, *folders] if len(folders) <= MOST_FOLDERS_AMONG_SPLITS else [root]:
-        for path in sorted(folder.glob("*.parquet")):
-            split = split_named_in(path.relative_to(root).as_posix()) or "all"
-            if not is_litter(path.name):
-                by_split.setdefault(split, []).append(path)
-    for split, files in by_split.items():
-        if len({path.parent for path in files}) > 1:
-            raise RobustvitError(f"{root} has {split} files in several folders; point at one")
-    return by_split
 
 
 def _only_export(root: Path) -> Path:

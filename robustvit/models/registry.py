@@ -64,7 +64,7 @@ def named_models() -> dict[str, Entry]:
 
 def _read(path: Path) -> dict[str, Entry]:
     def beside(typed: str) -> str:
-        return str(path.parent / Path(typed.replace("\\", "/")).expanduser())
+        return str(path.parent.resolve() / Path(typed.replace("\\", "/")).expanduser())
 
     entries = {}
     for name, values in read_yaml(path).items():

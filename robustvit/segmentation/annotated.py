@@ -17,7 +17,7 @@ from robustvit.data.decoding import FORMATS, MOST_PIXELS, decode
 from robustvit.data.folders import FileReader, list_images, subfolders
 from robustvit.data.image_set import ImageSet, Unreadable
 from robustvit.data.label_spaces import placeholders
-from robustvit.data.split_names import SPLIT_OF
+from robustvit.data.splits import SPLIT_OF
 from robustvit.errors import RobustvitError, first_line, some_of
 from robustvit.files import read_text
 from robustvit.models.description import class_names

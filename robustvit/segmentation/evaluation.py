@@ -10,7 +10,7 @@ from PIL import Image
 
 from robustvit.data.label_spaces import is_placeholder
 from robustvit.data.sources import Source
-from robustvit.data.split_names import SPLIT_OF
+from robustvit.data.splits import SPLIT_OF
 from robustvit.devices import choose_device, measuring_on, private_generators
 from robustvit.errors import RobustvitError, some_of
 from robustvit.evaluation.subject import overlap_notes, own_data, unseen
