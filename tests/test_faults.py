@@ -54,10 +54,10 @@ def test_fifty_kills_at_random_moments_change_no_outcome(fork):
         assert table(folder) == table("unbroken")
 
     kills = folders = part_done = 0
-    while kills < 50:
+    while kills < 50 or part_done < 10:  # on a busy machine, many fall in the start-up
         folder, shards = f"run{folders}", set(Path().glob("run*/outcomes/*.parquet"))
         process = start(folder)
-        process.join(draws.uniform(0, 0.7 * whole))
+        process.join(draws.uniform(0, whole * (0.7 + kills / 200)))
         process.kill()
         status, output = ended(process)
         if status == 0:
@@ -71,7 +71,6 @@ def test_fifty_kills_at_random_moments_change_no_outcome(fork):
             assert row in table("unbroken") or (row["complete"], row["accuracy"]) == ("False", "")
     assert ended(start(f"run{folders}"))[0] == 0
     check(f"run{folders}")
-    assert part_done >= 5  # the kills did fall in the middle of the work
 
 
 def test_ctrl_c_saves_and_a_second_run_is_turned_away_meanwhile(fork):
