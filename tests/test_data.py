@@ -277,6 +277,11 @@ def test_the_training_table_never_labels_test_images_of_the_same_names(tmp_path)
         Source(tmp_path / "d").open()
 
 
+def test_images_that_are_already_chosen_pass_through_as_the_benchmarks_need(tmp_path):
+    chosen = Source(folders(tmp_path / "d", "a", "b", each=3)).open().sample(2, 0)
+    assert Source(chosen).open() is chosen
+
+
 def test_a_stray_file_is_named_and_a_workbook_is_not_passed_over(tmp_path):
     picture(tmp_path / "d/a.png")
     picture(tmp_path / "d/b.jpg_large", format="JPEG")

@@ -78,6 +78,8 @@ class Source:
         return replace(images, label_base=self.label_base, base_is_stated=True)
 
     def _openers(self) -> Splits:
+        if isinstance(self.data, ImageSet):  # as the benchmarks pass one
+            return {"all": lambda: self.data}
         if not isinstance(self.data, str | Path):
             return {"all": partial(open_dataset, self.data)}
         if self.is_named:
