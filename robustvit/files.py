@@ -94,6 +94,11 @@ def digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
 
 
+def as_utf8(name: str) -> str:
+    """A file name may hold bytes that are no text."""
+    return name.encode(errors="backslashreplace").decode()
+
+
 def as_folder_name(name: str) -> str:
     return re.sub(r"[^\w.+-]+", "_", name).lstrip(".")
 

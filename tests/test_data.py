@@ -12,12 +12,12 @@ import pyarrow.parquet as pq
 import pytest
 import timm
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from torch.utils.data import Subset
 from torchvision import datasets
-from toys import picture
+from toys import picture, repeatable
 
 from robustvit import RobustvitError
 from robustvit.data.checking import fingerprint
@@ -136,13 +136,7 @@ def test_label_files_give_the_same_labels_however_they_were_saved(tmp_path, text
     assert (found.labels, found.notes) == (dict(zip(NAMES, "072", strict=True)), ())
 
 
-@settings(
-    max_examples=40,
-    deadline=None,
-    derandomize=True,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+@repeatable(40)
 @given(
     labels=st.lists(
         st.text('abé ,;"|\t', min_size=1).map(str.strip).filter(bool), min_size=3, max_size=3
@@ -157,13 +151,7 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path, labels, delimiter, or
     assert read_labels(tmp_path / "l.csv", NAMES).labels == dict(zip(NAMES, labels, strict=True))
 
 
-@settings(
-    max_examples=150,
-    deadline=None,
-    derandomize=True,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+@repeatable(150)
 @given(
     labels=st.lists(st.integers(0, 999), min_size=4, max_size=4),
     order=st.permutations(range(4)),

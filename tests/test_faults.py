@@ -14,7 +14,7 @@ import pytest
 import torch
 from PIL import Image
 from processes import ended, frequent_shards, little_memory, no_network, no_privileges
-from toys import Then, digit_dataset, digit_folders, hard_model, outcome_rows, verdicts
+from toys import DIGIT_SHAPE, Then, digit_dataset, digit_folders, hard_model, outcome_rows, verdicts
 
 import robustvit
 from robustvit import RobustvitError
@@ -23,7 +23,6 @@ from robustvit.results import outcomes
 from robustvit.results.summary import Summary
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits")
-SHAPE = {"size": 8, "channels": 1}
 ATTACK = (
     "attack --suite whitebox --suite blackbox-query --target toys:stored_model --data digits "
     "--channels 1 --input-size 8 --eps 0.15 --only fgsm*,pgd*,square-50-* --limit 40 --batch-size 4"
@@ -241,7 +240,9 @@ def test_only_outcomes_of_the_same_image_label_and_model_are_reused(tmp_path, ca
 
     def run(out, model=None, **options):
         target = Then(model or hard_model())
-        return robustvit.evaluate(target, data, only="pgd7*", eps=0.15, out=out, **SHAPE | options)
+        return robustvit.evaluate(
+            target, data, only="pgd7*", eps=0.15, out=out, **DIGIT_SHAPE | options
+        )
 
     run("first")
     edited, relabelled = (next(data.glob(f"{digit}/*.png")) for digit in "12")
@@ -262,9 +263,9 @@ def test_transfer_from_a_surrogate_in_another_class_order_is_not_reused(tmp_path
     data = digit_folders(tmp_path / "d", range(1300, 1340))
 
     def run(classes, **options):
-        surrogate = robustvit.load(hard_model(), classes=list(classes), **SHAPE)
+        surrogate = robustvit.load(hard_model(), classes=list(classes), **DIGIT_SHAPE)
         options |= {"suite": "blackbox-transfer", "only": "*/mi", "surrogates": surrogate}
-        return robustvit.evaluate(Then(hard_model()), data, **options, **SHAPE)
+        return robustvit.evaluate(Then(hard_model()), data, **options, **DIGIT_SHAPE)
 
     run("1023456789", out="swapped")
     with pytest.raises(RobustvitError, match="another order of classes"):

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from toys import Then, digit_dataset, digit_folders, hard_model
+from toys import Then, digit_dataset, digit_folders, hard_model, repeatable
 
 import robustvit
 from robustvit import RobustvitError
@@ -98,13 +98,7 @@ def spellings(number):
     return [f"{number}/255", f"'{number} / 255'", repr(value), f"{value:.17e}", f"{number}.0/255"]
 
 
-@settings(
-    max_examples=60,
-    deadline=None,
-    derandomize=True,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+@repeatable(60)
 @given(
     budgets=st.lists(st.integers(1, 254), min_size=1, max_size=3, unique=True),
     steps=st.lists(st.integers(1, 200), min_size=1, max_size=3, unique=True),
@@ -134,13 +128,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(
-    max_examples=200,
-    deadline=None,
-    derandomize=True,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+@repeatable(200)
 @given(
     attack=st.sampled_from(["pgd", "square", "fast"]),
     values=st.dictionaries(st.sampled_from(["eps", "steps", "id", "score", 7]), VALUES, max_size=2),

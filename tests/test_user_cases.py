@@ -17,6 +17,7 @@ from processes import ended
 from torch import nn
 from torch.utils.data import TensorDataset
 from toys import (
+    DIGIT_SHAPE,
     Then,
     cell_rows,
     digit_dataset,
@@ -38,7 +39,6 @@ from robustvit.models.architectures import Architecture
 from robustvit.models.checkpoint import Checkpoint
 from robustvit.training.stepping import Learner
 
-SHAPE = {"size": 8, "channels": 1}
 TINY = {"learning_rate": 6e-3, "embed_dim": 32, "depth": 2, "device": "cpu"}
 
 
@@ -46,7 +46,7 @@ def test_budget_zero_changes_no_pixel_and_equals_clean_accuracy(tmp_path):
     data = digit_folders(tmp_path / "d", range(1300, 1330))
     options = {"eps": 0, "only": "fgsm*,pgd7*,auto*,square-50-*", "save_adversarial": "adv"}
     suites = ["whitebox", "autoattack", "blackbox-query"]
-    summary = robustvit.evaluate(hard_model(), data, suites, **options, **SHAPE)
+    summary = robustvit.evaluate(hard_model(), data, suites, **options, **DIGIT_SHAPE)
     assert len(summary.rows) == 5 and len({row.correct for row in summary.rows}) == 1
     saved = list(Path("adv").glob("*/*.png"))
     assert len(saved) == 4 * 30

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import timm
 import torch
 import torch.nn.functional as F
+from hypothesis import HealthCheck, settings
 from PIL import Image
 from sklearn.datasets import load_digits
 from torch import nn
@@ -23,6 +24,18 @@ from robustvit.models.classifier import Classifier
 from robustvit.results import outcomes
 
 CPU = torch.device("cpu")
+DIGIT_SHAPE = {"size": 8, "channels": 1}
+
+
+def repeatable(examples):
+    """For a property test: the same few examples every time."""
+    return settings(
+        max_examples=examples,
+        deadline=None,
+        derandomize=True,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
 
 
 def seeded(seed):

@@ -61,11 +61,9 @@ def checked(
 
 def identities(images: ImageSet) -> list[tuple[str, str, int]]:
     """Each image's name, class and hash."""
-    labels = (images.classes[target] for target in images.targets)
-    return list(zip(images.names, labels, content_hashes(images).tolist(), strict=True))
+    return list(zip(images.names, images.labels, content_hashes(images).tolist(), strict=True))
 
 
 def fingerprint(images: ImageSet) -> str:
     """A hash of names, labels and contents."""
-    labels = [images.classes[target] for target in images.targets]
-    return digest(images.names, labels, content_hashes(checked(images)).tolist())
+    return digest(images.names, images.labels, content_hashes(checked(images)).tolist())

@@ -76,3 +76,7 @@ def labelled_files(root: Path, labels: dict[str, str], **details: object) -> Ima
     names = sorted(labels)
     classes, targets = index_classes([labels[name] for name in names])
     return ImageSet(str(root), names, classes, targets, FileReader(root, names), **details)  # type: ignore[arg-type]
+
+
+def unlabelled_files(root: Path, names: list[str], **details: object) -> ImageSet:
+    return labelled_files(root, dict.fromkeys(names, ""), labelled=False, **details)

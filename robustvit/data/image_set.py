@@ -50,6 +50,15 @@ class ImageSet:
     def __len__(self) -> int:
         return len(self.names)
 
+    @property
+    def title(self) -> str:
+        return self.source + ("" if self.split == "all" else f" ({self.split})")
+
+    @property
+    def labels(self) -> list[str]:
+        """Each image's class, as the source spells it."""
+        return [self.classes[target] for target in self.targets]
+
     def read(self, index: int) -> Raw:
         try:
             return self.reader(index if self.rows is None else int(self.rows[index]))

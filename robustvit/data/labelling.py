@@ -6,7 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from robustvit.data.folders import is_litter, labelled_files, list_images, subfolders
+from robustvit.data.folders import (
+    is_litter,
+    labelled_files,
+    list_images,
+    subfolders,
+    unlabelled_files,
+)
 from robustvit.data.image_set import ImageSet
 from robustvit.data.label_file import is_workbook, read_labels
 from robustvit.data.splits import SPLIT_OF, split_named_in
@@ -24,7 +30,7 @@ def open_folder(
 
 def open_unlabelled(folder: Path, root: Path, split: str) -> ImageSet:
     names, notes = list_images(folder, root)
-    return labelled_files(root, dict.fromkeys(names, ""), split=split, labelled=False, notes=notes)
+    return unlabelled_files(root, names, split=split, notes=notes)
 
 
 def open_divided(
@@ -47,8 +53,8 @@ def open_divided(
     if label_column:
         raise RobustvitError(f"{folder} has no table; give --labels or leave out --label-column")
     if not class_folders:
-        nameless, notes = dict.fromkeys(names, ""), notes + _likely_tables(folder, names)
-        return labelled_files(root, nameless, split=split, labelled=False, notes=notes), {}
+        notes += _likely_tables(folder, names)
+        return unlabelled_files(root, names, split=split, notes=notes), {}
     _check_class_folders(folder, parts)
     by_folder = {name: part[0] for name, part in zip(names, parts, strict=True)}
     return labelled_files(root, by_folder, split=split, from_folders=True, notes=notes), {}

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from robustvit.data.decoding import SUFFIXES
-from robustvit.data.folders import labelled_files, subfolders
+from robustvit.data.folders import subfolders, unlabelled_files
 from robustvit.data.image_set import ImageSet, Splits, Unlabelled
 from robustvit.data.labelling import open_divided, open_folder, open_unlabelled, tables_in
 from robustvit.data.named import NAMES, open_named
 from robustvit.data.parquet import open_parquet
 from robustvit.data.published import find_layout
-from robustvit.data.splits import SPLIT_OF, parquet_files, split_folders
+from robustvit.data.splits import choose_split, parquet_files, split_folders
 from robustvit.data.torch_dataset import open_dataset
 from robustvit.errors import RobustvitError, some_of
 
@@ -36,16 +36,12 @@ class Source:
 
     def splits(self) -> Splits:
         """Openers for train, val and test, or for `all` when the data is not divided."""
-        return {name: partial(self._open, opener) for name, opener in self._openers().items()}
+        return {name: partial(self._open, opener) for name, opener in self._openers.items()}
 
     def open(self, split: str | None = None, needs_labels: bool = True) -> ImageSet:
         """That split; by default the one on which results are reported."""
         splits = self.splits()
-        if split is None:
-            split = next(name for name in ("test", "val", "all", "train") if name in splits)
-        split = SPLIT_OF.get(split.lower(), split)
-        if split not in splits:
-            raise RobustvitError(f"{self.data} has no split {split}, only {some_of(splits)}")
+        split = choose_split(splits, split, self.data)
         images = splits[split]()
         if not images.labelled and (needs_labels or self.label_base is not None):
             part = "" if split == "all" else f" for its {split} split"
@@ -77,7 +73,9 @@ class Source:
             return images
         return replace(images, label_base=self.label_base, base_is_stated=True)
 
+    @cached_property
     def _openers(self) -> Splits:
+        """Kept, because only reading a whole table shows whether it has a column of splits."""
         if isinstance(self.data, ImageSet):  # as the benchmarks pass one
             return {"all": lambda: self.data}
         if not isinstance(self.data, str | Path):
@@ -93,7 +91,7 @@ class Source:
                 f"--data {root}: no such file or folder, nor one of {some_of(NAMES)}"
             )
         if root.is_file() and root.suffix.lower() in SUFFIXES and not self.labels:
-            return {"all": partial(labelled_files, root.parent, {root.name: ""}, labelled=False)}
+            return {"all": partial(unlabelled_files, root.parent, [root.name])}
         if root.is_file() and root.suffix.lower() != ".parquet":
             raise RobustvitError(f"--data {root} is neither a folder nor a Parquet file")
         if by_split := parquet_files(root):

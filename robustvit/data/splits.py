@@ -1,6 +1,7 @@
 """Find the folders and files that hold each split, under the names that people give them."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from robustvit.data.folders import is_litter, subfolders
@@ -80,3 +81,13 @@ def parquet_files(root: Path) -> dict[str, list[Path]]:
         if len({path.parent for path in files}) > 1:
             raise RobustvitError(f"{root} has {split} files in several folders; point at one")
     return by_split
+
+
+def choose_split(splits: Collection[str], wanted: str | None, data: object) -> str:
+    """The one that is wanted; by default the one on which results are reported."""
+    if wanted is None:
+        return next(name for name in ("test", "val", "all", "train") if name in splits)
+    split = SPLIT_OF.get(wanted.lower(), wanted)
+    if split not in splits:
+        raise RobustvitError(f"{data} has no split {split}, only {some_of(splits)}")
+    return split

@@ -70,7 +70,7 @@ def _accuracy(runner: Runner, images: ImageSet, advance: Advance) -> Accuracy:
     doubts = [f"{reason}."] if (reason := doubt(runner, images)) else []
     return Accuracy(
         model.name,
-        images.source + ("" if images.split == "all" else f" ({images.split})"),
+        images.title,
         len(images),
         top1,
         top5 if len(runner.classes) > 5 else None,

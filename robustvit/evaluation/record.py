@@ -94,7 +94,6 @@ def _describe_model(runner: Runner, images: ImageSet) -> dict[str, Any]:
     model = runner.model
     known = runner.labels(images)
     labels = list(range(len(runner.classes))) if known is None else known.tolist()
-    classes = (images.classes[target] for target in images.targets)
     kept = None if runner.kept is None else runner.kept.tolist()
     return {
         "description": model.description,
@@ -104,7 +103,9 @@ def _describe_model(runner: Runner, images: ImageSet) -> dict[str, Any]:
         "input": str(model.preprocessing),
         "classes": len(runner.classes),
         "kept": kept,
-        "output_of": dict(zip(classes, labels, strict=True)) if images.labelled else {"": None},
+        "output_of": dict(zip(images.labels, labels, strict=True))
+        if images.labelled
+        else {"": None},
         "labels": digest(labels, kept) if kept else digest(labels),
         "class_names": {at: readable_name(runner.classes[at]) for at in sorted(set(labels))},
         "probe": {

@@ -1,7 +1,7 @@
 """Choose the images that targets are scored on."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache, partial
 from typing import Any
 
@@ -24,7 +24,7 @@ def choose_images(
 ) -> ImageSet:
     """Unless a split is asked for, the images that a target was trained on are left out."""
     if source.data is None:
-        stated = {key: value for key, value in vars(source).items() if value is not None}
+        stated = {key: value for key, value in asdict(source).items() if value is not None}
         source = replace(own_data(targets), **stated)
     images = source.open(split, needs_labels)
     if images.split == "train":

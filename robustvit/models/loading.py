@@ -54,11 +54,12 @@ def load_all(
     """Models under distinct names. A shared setting must serve one, unless it is `optional`."""
     if not models:
         raise RobustvitError("no model was given")
-    check_names(models)
+    parsed = [parse_model(model) for model in models]
+    openers = [_opener(model) for _, model, _ in parsed]  # checks every name before any loads
     loaded, typed, unused = [], [], set(shared) - set(optional)
-    for name, model, own in map(parse_model, models):
+    for (name, model, own), opener in zip(parsed, openers, strict=True):
         with private_generators(0):  # building a network draws its first weights
-            found, takes = _opener(model)(shared | own)
+            found, takes = opener(shared | own)
         refuse_unused(set(own) - takes, found.name)
         unused -= takes
         given = {key: value for key, value in (shared | own).items() if key in takes}
@@ -68,7 +69,12 @@ def load_all(
         loaded.append(found if isinstance(model, nn.Module) else found.eval())
         typed.append(None if name or isinstance(model, nn.Module) else str(model))
     refuse_unused(unused, some_of(model.name for model in loaded))
+    tell_apart(loaded, typed)
+    return loaded
 
+
+def tell_apart(loaded: Sequence[Classifier], typed: Sequence[str | None]) -> None:
+    """Rename namesakes to what was typed for them, or else by their position."""
     names = [model.name for model in loaded]
     for position, (found, path) in enumerate(zip(loaded, typed, strict=True)):
         if names.count(names[position]) > 1:
@@ -76,7 +82,6 @@ def load_all(
     names = [model.name for model in loaded]
     if repeated := {name for name in names if names.count(name) > 1}:
         raise RobustvitError(f"{some_of(repeated)} is given twice; NAME=MODEL tells two apart")
-    return loaded
 
 
 def _opener(model: Model) -> Callable[[Description], Opened]:

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import timm
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
-INTERPOLATIONS = ("bicubic", "bilinear", "nearest", "lanczos")
+from robustvit.data.preprocessing import Preprocessing
+
+INTERPOLATIONS = get_args(Preprocessing.__annotations__["interpolation"])
 # The DeiT, Swin and Jigsaw-ViT scripts all evaluate on 224 of 256 pixels.
 AUTHORS_CROP = 0.875
 MOST_NESTING = 4

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from robustvit.errors import RobustvitError
-from robustvit.files import replacing
+from robustvit.files import as_utf8, replacing
 from robustvit.report.formats import one_line
 
 MOST_IMAGES = 64
@@ -37,7 +37,7 @@ def check_count(count: int, option: str) -> None:
 
 
 def _wrapped(text: str, width: int) -> str:
-    text = one_line(text).encode(errors="backslashreplace").decode()
+    text = as_utf8(one_line(text))
     words = (word if len(word) <= width else "…" + word[1 - width :] for word in text.split())
     return textwrap.fill(" ".join(words), width, max_lines=3, placeholder="…")
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from robustvit.errors import RobustvitError
-from robustvit.files import replacing
+from robustvit.files import as_utf8, replacing
 
 log = logging.getLogger(__name__)
 SCHEMA = pa.schema(
@@ -48,11 +48,6 @@ class Outcomes:
     cell: str
     index: np.ndarray
     columns: dict[str, np.ndarray]
-
-
-def as_utf8(name: str) -> str:
-    """A file name may hold bytes that are no text."""
-    return name.encode(errors="backslashreplace").decode()
 
 
 @cache

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from robustvit.errors import RobustvitError
-from robustvit.files import replacing
+from robustvit.files import as_utf8, replacing
 from robustvit.results.manifest import Manifest, conflict, is_labelled, read_manifest
-from robustvit.results.outcomes import Ledger, Outcomes, as_utf8, read_outcomes
+from robustvit.results.outcomes import Ledger, Outcomes, read_outcomes
 
 IMAGE_LIST, COLUMNS = "images.parquet", ["image", "class", "hash"]
 Identities = Sequence[tuple[str, str, int]]

@@ -1,6 +1,5 @@
 """Score several segmenters on the same images (the paper's Table 9)."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,12 +9,13 @@ from PIL import Image
 
 from robustvit.data.label_spaces import is_placeholder
 from robustvit.data.sources import Source
-from robustvit.data.splits import SPLIT_OF
+from robustvit.data.splits import choose_split
 from robustvit.devices import choose_device, measuring_on, private_generators
 from robustvit.errors import RobustvitError, some_of
 from robustvit.evaluation.subject import overlap_notes, own_data, unseen
 from robustvit.files import as_folder_name, digest, replacing
 from robustvit.models.classifier import Classifier
+from robustvit.models.loading import tell_apart
 from robustvit.models.opening import open_model
 from robustvit.progress import progress_bar
 from robustvit.report.sheet import check_count
@@ -25,8 +25,6 @@ from robustvit.segmentation.overlays import draw_overlays
 from robustvit.segmentation.scores import Scores
 from robustvit.segmentation.windows import predict
 from robustvit.settings import several
-
-log = logging.getLogger(__name__)
 
 
 def evaluate_segmenters(
@@ -64,14 +62,14 @@ def evaluate_segmenters(
     with progress_bar(len(targets) * len(images), progress) as advance, measuring_on(where):
         for number, target in enumerate(targets):
             target.eval().to(where)
-            folder = _predictions_folder(out, target, stride)
+            folder = _predictions_folder(out, target, stride) if save_predictions else None
             for at, name in enumerate(images.names):
                 picture, truth = images.example(at)
                 predicted = predict(target, picture, stride)
                 counts[number, at] = pixel_counts(predicted, truth, len(images.classes))
                 if at in shown:
                     shown[at].append(predicted)
-                if save_predictions:
+                if folder:
                     path = folder / Path(name).with_suffix(".png")
                     with replacing(path) as stream:  # numbered as the annotations are
                         Image.fromarray(predicted + (images.label_base or 0)).save(stream, "PNG")
@@ -86,8 +84,7 @@ def evaluate_segmenters(
         f"{t.preprocessing.size[0]} pixels, stride {stride or t.preprocessing.size[0]}."
         for t in targets
     ]
-    part = "" if images.split == "all" else f" ({images.split})"
-    scores = Scores(names, images.source + part, images.classes, counts, tuple(notes))
+    scores = Scores(names, images.title, images.classes, counts, tuple(notes))
     draw_overlays(out / "overlays.png", images, names, shown)
     scores.write(out, method)
     return scores
@@ -103,14 +100,11 @@ def _open_all(models: Sequence[str | Path]) -> list[Classifier]:
     opened, targets = [open_model(model, {}) for model in models], []
     if not opened:
         raise RobustvitError("no model was given")
-    names = [name for name, _ in opened]
-    for typed, (name, checkpoint) in zip(models, opened, strict=True):
+    for name, checkpoint in opened:
         if not checkpoint.architecture.segmenter:
             raise RobustvitError(f"{name} is a classifier; give it to `segment train` as --init")
-        target = checkpoint.restored(Path(name), ema=False)
-        targets.append(target.variant(name=name if names.count(name) == 1 else str(typed)))
-    if len({target.name for target in targets}) < len(targets):
-        raise RobustvitError("a target is given twice; NAME=MODEL tells two apart")
+        targets.append(checkpoint.restored(Path(name), ema=False).variant(name=name))
+    tell_apart(targets, list(map(str, models)))
     return targets
 
 
@@ -122,10 +116,8 @@ def _choose(
 ) -> AnnotatedImages:
     source = own_data(targets) if data is None else Source(data)
     splits = open_annotated(source.data, source.label_base if label_base is None else label_base)
-    usual = next(name for name in ("test", "val", "all", "train") if name in splits)
-    if (images := splits.get(SPLIT_OF.get(split.lower(), split) if split else usual)) is None:
-        raise RobustvitError(f"{source.data} has no split {split}, only {some_of(splits)}")
-    return unseen(images, source, targets) if split is None and usual != "train" else images
+    images = splits[choose_split(splits, split, source.data)]
+    return unseen(images, source, targets) if split is None and images.split != "train" else images
 
 
 def _check_classes(target: Classifier, images: AnnotatedImages) -> None:

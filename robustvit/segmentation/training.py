@@ -21,13 +21,13 @@ from robustvit.segmentation.crops import Crops
 from robustvit.segmentation.objective import Segmentation
 from robustvit.training.donors import open_donor, pretrained_name, with_resized_positions
 from robustvit.training.fitting import Plan, fit, split_settings
-from robustvit.training.networks import Start
+from robustvit.training.networks import Start, check_patches_fit
 from robustvit.training.recipe import Recipe, read_recipe
-from robustvit.training.splits import TrainingData
+from robustvit.training.splits import TrainingData, with_held_out
 
 log = logging.getLogger(__name__)
 # Less than a classifier holds out, because each image is scored whole after every epoch.
-HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 400
+MOST_HELD_OUT = 400
 MOST_OVERFITTED = 8
 FOR_CLASSIFIERS = (
     *("crop_pct", "grid", "embed_dim", "depth", "num_heads", "mlp_ratio", "positions"),
@@ -110,10 +110,8 @@ def _divided(source: Source, overfit: bool, skip_unreadable: bool) -> Segmentati
     if train is None:
         raise RobustvitError(f"{source.data} has no training split")
     held = [splits[name] for name in ("test", "val") if name in splits]
-    while len(held) < 2:  # the published validation split is reported, so it must not choose too
-        train, part = train.hold_out(HELD_OUT_SHARE, MOST_HELD_OUT)
-        held.append(part)
-    train, test, validation = (images.checked(skip_unreadable) for images in (train, *held))
+    parts = with_held_out(train, held, MOST_HELD_OUT)
+    train, validation, test = (images.checked(skip_unreadable) for images in parts)
     return SegmentationData(train, validation, test, source, source)
 
 
@@ -135,9 +133,7 @@ def _start(donor: Checkpoint, name: str, recipe: Recipe, classes: tuple[str, ...
         donor.architecture, options=donor.architecture.options | options, segmenter=True
     )
     network = architecture.build()
-    if any(window % step for step in network.encoder.patch_embed.patch_size):
-        patch = network.encoder.patch_embed.patch_size[0]
-        raise RobustvitError(f"input_size must be a multiple of the patch size, {patch}")
+    check_patches_fit(network.encoder, shape)
     weights = {k: v for k, v in donor.model.items() if not k.startswith(("head.", "head_dist."))}
     weights = with_resized_positions(weights, network.encoder, donor, "bilinear")
     load_weights(network.encoder, weights, name)

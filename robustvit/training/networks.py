@@ -83,9 +83,7 @@ def _single(
     if not isinstance(network.get_classifier(), nn.Module):
         raise RobustvitError(f"{architecture.name} has two heads; choose one without distillation")
     if architecture.family == "vit":
-        patch = network.patch_embed.patch_size
-        if any(side % step for side, step in zip(preprocessing.size, patch, strict=True)):
-            raise RobustvitError(f"input_size must be a multiple of the patch size, {patch[0]}")
+        check_patches_fit(network, preprocessing)
     if donor:
         inherit(network, classes, donor)
     elif recipe.weight_init == "xavier":
@@ -94,6 +92,12 @@ def _single(
         _freeze_positions(network, donor)
     model = Classifier(network, preprocessing, classes)
     return Start(model, architecture, [donor.jigsaw if donor else None])
+
+
+def check_patches_fit(vit: Any, preprocessing: Preprocessing) -> None:
+    patch = vit.patch_embed.patch_size
+    if any(side % step for side, step in zip(preprocessing.size, patch, strict=True)):
+        raise RobustvitError(f"input_size must be a multiple of the patch size, {patch[0]}")
 
 
 def _fresh(recipe: Recipe, shape: tuple[int, ...]) -> tuple[Architecture, Preprocessing]:

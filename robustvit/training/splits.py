@@ -10,7 +10,7 @@ import torch
 
 from robustvit.data.checking import checked, content_hashes, fingerprint
 from robustvit.data.decoding import shape_of
-from robustvit.data.image_set import ImageSet, Unlabelled
+from robustvit.data.image_set import Images, ImageSet, Unlabelled
 from robustvit.data.label_spaces import model_labels
 from robustvit.data.sources import Source
 from robustvit.errors import RobustvitError, some_of
@@ -113,10 +113,14 @@ def split_for_training(source: Source, needs_labels: bool = True) -> TrainingDat
             plain = replace(source, label_column=None)
             others.append(plain.open(split, needs_labels))
             test_source = plain if split == held[0] else test_source
-    if not others:
-        train, test = train.hold_out(HELD_OUT_SHARE, MOST_HELD_OUT)
-        others.append(test)
-    if len(others) == 1:  # a lone `val` is what gets reported, so it must not choose too
-        train, validation = train.hold_out(HELD_OUT_SHARE, MOST_HELD_OUT)
-        others.append(validation)
-    return TrainingData(train, others[1], others[0], source, test_source)
+    train, validation, test = with_held_out(train, others, MOST_HELD_OUT)
+    return TrainingData(train, validation, test, source, test_source)
+
+
+def with_held_out(train: Images, given: list[Images], most: int) -> tuple[Images, Images, Images]:
+    """Training, validation and test images. `given` is what the data has: test first, then val."""
+    held = list(given)
+    while len(held) < 2:  # a lone `val` is what gets reported, so it must not choose too
+        train, part = train.hold_out(HELD_OUT_SHARE, most)
+        held.append(part)
+    return train, held[1], held[0]
