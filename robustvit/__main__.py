@@ -1,4 +1,4 @@
-from robustvit.cli import main
+from robustvit.cli import launch
 
 if __name__ == "__main__":
-    main()
+    launch()

@@ -67,7 +67,7 @@ def measuring_on(device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.autocast(device.type, enabled=False))
-        stack.enter_context(_without_tf32())
+        stack.enter_context(fp32_products(tf32=False))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
             stack.enter_context(attention_for_any_batch())
@@ -82,21 +82,22 @@ def attention_for_any_batch() -> AbstractContextManager:
 
 
 @contextmanager
-def _without_tf32() -> Iterator[None]:
+def fp32_products(tf32: bool) -> Iterator[None]:
+    """Let a GPU round fp32 factors to TF32, or keep them exact, whatever the caller had set."""
     backends = torch.backends
     switches = [backends.cuda.matmul, backends.mkldnn.matmul]  # type: ignore[attr-defined]
     switches += [backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.conv]  # type: ignore[attr-defined]
     before = [switch.fp32_precision for switch in switches]
     # torch has two sets of switches and raises when they disagree. These setters move both.
-    torch.set_float32_matmul_precision("highest")
-    backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("high" if tf32 else "highest")
+    backends.cudnn.allow_tf32 = tf32
     for switch in switches:  # they would otherwise inherit a setting for a whole backend
-        switch.fp32_precision = "ieee"
+        switch.fp32_precision = "tf32" if tf32 else "ieee"
     try:
         yield
     finally:
-        if before[0] == "tf32":
-            torch.set_float32_matmul_precision("medium" if before[1] == "bf16" else "high")
+        rounded = "medium" if before[1] == "bf16" else "high"
+        torch.set_float32_matmul_precision(rounded if before[0] == "tf32" else "highest")
         backends.cudnn.allow_tf32 = before[2] == "tf32"
         for switch, value in zip(switches, before, strict=True):
             switch.fp32_precision = value

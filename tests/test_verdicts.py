@@ -14,7 +14,7 @@ from toys import Then, digit_dataset, hard_model, run_attack
 
 import robustvit
 from robustvit.attacks.pgd import PGD
-from robustvit.engine import runner as runner_module
+from robustvit.engine import probe
 from robustvit.report.content import Content
 from robustvit.results import statistics
 from robustvit.results.audit import audit
@@ -125,7 +125,7 @@ def flagged(model, suite="audit", **options):
     ids=["rounds", "detached", "softmax", "x1000", "random", "misleading"],
 )
 def test_the_audit_flags_a_broken_model_in_its_table_cell(changes, check, monkeypatch):
-    monkeypatch.setattr(runner_module, "DRAWS_OF_A_RANDOM_MODEL", 3)
+    monkeypatch.setattr(probe, "DRAWS_OF_A_RANDOM_MODEL", 3)
     checks, summary = flagged(Then(hard_model(), **changes), eps="8/255,40/255")
     assert check in checks
     assert re.search(rf"\| APGD-CE.*FLAG {check}: \w+", (summary.folder / "report.md").read_text())
@@ -178,7 +178,7 @@ def test_expectation_over_transformation_sees_through_a_noisy_gradient(monkeypat
         *digit_dataset(300).tensors,
     )
     averaged = run_attack(*problem).fooled.sum()
-    monkeypatch.setattr(runner_module, "DRAWS_OF_A_RANDOM_MODEL", 1)
+    monkeypatch.setattr(probe, "DRAWS_OF_A_RANDOM_MODEL", 1)
     assert averaged > run_attack(*problem).fooled.sum() + 10
 
 

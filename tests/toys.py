@@ -121,8 +121,9 @@ def run_attack(
     keys = torch.arange(len(x), device=device) * 7919
     with borrowed(classifier, device):
         runner = Runner(classifier, device, batch_size)
+        runner.precision = precision
         rows = clean_pass(runner, x.to(device), y.to(device), keys, attack.starts_clean)
-        (found,) = regrouped(search(attack, runner, rows, precision, transfer), len(x))
+        (found,) = regrouped(search(attack, runner, rows, transfer), len(x))
     return found[found.row.argsort()]
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from robustvit.attacks.base import State, Stepper
-from robustvit.attacks.geometry import ascent, per_image, project, random_direction
+from robustvit.attacks.geometry import ascent, per_image, project, random_direction, select
 from robustvit.settings import PixelDistance
 
 NEW_STEP_WEIGHT = 0.75
@@ -45,9 +45,9 @@ class APGD(Stepper):
         }
 
     def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
-        better = per_image(loss > state["best_loss"])
-        best = torch.where(better, state["x"], state["best"])
-        best_gradient = torch.where(better, gradient, state["best_gradient"])
+        better = loss > state["best_loss"]
+        best = select(better, state["x"], state["best"])
+        best_gradient = select(better, gradient, state["best_gradient"])
         best_loss = torch.maximum(loss, state["best_loss"])
         rises = state["rises"] + (loss > state["last_loss"])
 
@@ -57,8 +57,8 @@ class APGD(Stepper):
         stalled = ~state["halved"] & (best_loss <= state["checked_loss"])
         halve = due & (oscillates | stalled)
         step_size = torch.where(halve, state["step_size"] / 2, state["step_size"])
-        x = torch.where(per_image(halve), best, state["x"])
-        gradient = torch.where(per_image(halve), best_gradient, gradient)
+        x = select(halve, best, state["x"])
+        gradient = select(halve, best_gradient, gradient)
         shrink, shortest = max(int(0.03 * self.steps), 1), max(int(0.06 * self.steps), 1)
         window = torch.where(due, (state["window"] - shrink).clamp(min=shortest), state["window"])
 

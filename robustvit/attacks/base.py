@@ -77,6 +77,8 @@ class Stepper(Attack):
     ends_at_success: ClassVar[bool] = False
     # It wants more than a mistake, so it goes on until `is_satisfied`.
     outlasts_success: ClassVar[bool] = False
+    # If comparing losses is all that guides it: the entry of the state that holds the one to beat.
+    compares_with: ClassVar[str | None] = None
 
     @property
     @abstractmethod
@@ -128,6 +130,9 @@ class Subject(Protocol):
 @dataclass(frozen=True, kw_only=True)
 class WholeBatch(Attack):
     """Takes a batch from start to end by itself, in fp32, as other libraries' attacks do."""
+
+    # Unknown code may ask for more than the tuned back ends give, such as second derivatives.
+    needs_reference: ClassVar[bool] = True
 
     @abstractmethod
     def perturb(self, model: Subject, x: Tensor, label: Tensor, key: Tensor) -> Tensor: ...

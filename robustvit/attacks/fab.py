@@ -12,6 +12,7 @@ from robustvit.settings import PixelDistance
 @dataclass(frozen=True, kw_only=True)
 class TargetedFAB(WholeBatch):
     name, title = "fab-t", "FAB-T"
+    needs_reference = False
 
     eps: PixelDistance
     steps: int = 100

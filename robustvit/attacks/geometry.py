@@ -13,6 +13,18 @@ def per_image(values: Tensor) -> Tensor:
     return values[:, None, None, None]
 
 
+def select(rows: Tensor, these: Tensor, others: Tensor) -> Tensor:
+    """`these` for the images that the mask `rows` marks, and `others` for the rest."""
+    if these.ndim < 4 or not rows.is_cpu or torch.compiler.is_compiling():
+        return torch.where(rows.view(-1, *[1] * (these.ndim - 1)), these, others)
+    # A CPU copies whole images many times as fast as it chooses pixel by pixel.
+    marked = int(rows.sum())
+    if 2 * marked > len(rows):
+        return select(~rows, others, these)
+    index = rows.nonzero()[:, 0]
+    return others.index_put((index,), these.index_select(0, index)) if marked else others
+
+
 def length(change: Tensor, norm: str) -> Tensor:
     return change.abs().flatten(1).amax(1) if norm == "linf" else change.flatten(1).norm(dim=1)
 

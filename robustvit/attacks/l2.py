@@ -57,7 +57,7 @@ class SquareL2(WholeBatch):
     """The authors' code. It draws one window for a whole batch."""
 
     norm = "l2"
-    uses_gradient = False
+    uses_gradient = needs_reference = False
 
     eps: float
     queries: int

@@ -13,6 +13,7 @@ from robustvit.settings import PixelDistance
 @dataclass(frozen=True, kw_only=True)
 class OfficialAutoAttack(WholeBatch):
     name, title = "autoattack-official", "AutoAttack, official"
+    needs_reference = False
 
     eps: PixelDistance
     rivals: int = 9

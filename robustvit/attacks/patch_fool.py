@@ -18,6 +18,7 @@ CHOOSING_LAYER = 4  # of 12, from 0
 @dataclass(frozen=True, kw_only=True)
 class PatchFool(WholeBatch):
     name, title, norm = "patch-fool", "Patch-Fool", "patch"
+    needs_reference = False
 
     # By default a fourteenth of the side, as DeiT has, or a quarter for small images.
     patch_size: int | None = None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from robustvit.attacks.base import Stage, State, Stepper
-from robustvit.attacks.geometry import ascent, length, per_image, project
+from robustvit.attacks.geometry import ascent, length, per_image, project, select
 from robustvit.attacks.losses import logit_of, margin, without
 
 # Each is a share of the radius, at the first step and at the last.
@@ -59,12 +59,12 @@ class Smallest(Stepper):
         clean, age = state["clean"], state["age"]
         crossing, distance = self._linear_crossing(clean, loss, gradient)
         closer = (age < self.rivals) & (distance < state["radius"])
-        nearest = torch.where(per_image(closer), crossing, state["nearest"])
+        nearest = select(closer, crossing, state["nearest"])
         x, radius = self._refined(state, loss, gradient)
         is_scouting = age < self.rivals
-        scouted = torch.where(per_image(age == self.rivals - 1), nearest, clean)
+        scouted = select(age == self.rivals - 1, nearest, clean)
         return {
-            "x": torch.where(per_image(is_scouting), scouted, x),
+            "x": select(is_scouting, scouted, x),
             "nearest": nearest,
             "radius": torch.where(
                 is_scouting, torch.where(closer, distance, state["radius"]), radius

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from robustvit.attacks.base import State, Stepper
-from robustvit.attacks.geometry import per_image
+from robustvit.attacks.geometry import select
 from robustvit.attacks.losses import log_odds, margin
 from robustvit.attacks.randomness import uniform
 from robustvit.settings import PixelDistance
@@ -21,6 +21,7 @@ class Square(Stepper):
     name, title = "square", "Square"
     uses_gradient = False
     ends_at_success = True
+    compares_with = "best_loss"
 
     eps: PixelDistance
     queries: int = 5000
@@ -49,7 +50,7 @@ class Square(Stepper):
 
     def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
         better = loss > state["best_loss"]
-        best = torch.where(per_image(better), state["x"], state["best"])
+        best = select(better, state["x"], state["best"])
         best_loss = torch.maximum(loss, state["best_loss"])
 
         clean = state["clean"]

@@ -1,5 +1,6 @@
 """The command line. Nothing here imports torch until a command runs."""
 
+import gc
 import logging
 import signal
 import sys
@@ -10,6 +11,7 @@ import click
 
 from robustvit import __version__
 from robustvit.cli.attack import attack
+from robustvit.cli.cache import cache
 from robustvit.cli.demo import demo
 from robustvit.cli.evaluate import evaluate
 from robustvit.cli.inspect import inspect
@@ -22,7 +24,7 @@ from robustvit.errors import RobustvitError
 
 
 @click.group(
-    commands=[attack, demo, evaluate, inspect, listing, report, segment, sweep, train],
+    commands=[attack, cache, demo, evaluate, inspect, listing, report, segment, sweep, train],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="robustvit")
@@ -46,6 +48,17 @@ class _AboveTheBar(logging.Handler):
 def _fail(message: str, status: int) -> NoReturn:
     click.echo(" ".join(message.split()), err=True)
     sys.exit(status)
+
+
+def launch() -> None:
+    """The program's entry point."""
+    # Importing torch and timm makes millions of objects, which the collector would scan over and
+    # over, and once more at exit.
+    gc.set_threshold(200_000)
+    try:
+        main()
+    finally:
+        gc.freeze()
 
 
 def main(args: list[str] | None = None) -> None:

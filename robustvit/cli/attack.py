@@ -29,9 +29,10 @@ from robustvit.cli import options
     "--precision",
     type=click.Choice(["auto", "fp32", "fp16", "bf16"]),
     default="auto",
-    help="Of the search. Verdicts are always fp32.",
+    help="Of the search. fp32 decides whatever is near the boundary.",
 )
 @options.compile_option
+@click.option("--cache/--no-cache", default=True, help="Keep transfer images for other targets.")
 @options.verdict_options
 @click.option("--out", metavar="DIR", help="The run folder.  [default: under reports/]")
 @click.option("--reuse", metavar="DIR", help="Take outcomes from a run that shares some images.")

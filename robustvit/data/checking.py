@@ -2,18 +2,23 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+import PIL
 from torch import Tensor
 
+from robustvit import __version__
 from robustvit.data.decoding import decode
 from robustvit.data.image_set import Images, ImageSet, Raw, Unreadable
 from robustvit.data.stream import each_image
+from robustvit.devices import rank_and_world
 from robustvit.errors import RobustvitError, some_of
-from robustvit.files import digest
+from robustvit.files import cache_folder, digest, write_text
 
 MOST_NAMED = 20
+BLOCK = 256
 
 
 def content_hash(raw: Raw) -> int:
@@ -25,12 +30,12 @@ def content_hashes(images: ImageSet) -> np.ndarray:
     """64 bits for each image, and 0 for a file that does not open. Nothing is decoded."""
     if images.hashes is not None:
         return images.hashes
-    found = each_image(images, lambda index: content_hash(images.read(index)), range(len(images)))
+    found = each_image(images, lambda _, raw: content_hash(raw), range(len(images)))
     return np.array([0 if isinstance(value, Unreadable) else value for value in found], np.int64)
 
 
 def checked(
-    images: Images, skip_unreadable: bool = False, examine: Callable[[int], int] | None = None
+    images: Images, skip_unreadable: bool = False, examine: Callable[[int, Raw], int] | None = None
 ) -> Images:
     """The images with their hashes. Unreadable ones are an error, or are left out by name.
 
@@ -39,13 +44,15 @@ def checked(
     if images.hashes is not None:
         return images
 
-    def check(index: int) -> int:
-        raw = images.read(index)
+    def check(index: int, raw: Raw) -> int:
         if not isinstance(raw, Tensor):
             decode(raw, images.names[index], draft=True)
         return content_hash(raw)
 
-    found = list(each_image(images, examine or check, range(len(images))))
+    if examine is None and rank_and_world()[1] > 1:
+        found = _checked_among_ranks(images, check)
+    else:
+        found = list(each_image(images, examine or check, range(len(images))))
     faults = {at: value for at, value in enumerate(found) if isinstance(value, Unreadable)}
     if faults and (not skip_unreadable or len(faults) == len(images)):
         raise RobustvitError(
@@ -57,6 +64,28 @@ def checked(
         note = f"Left out: {len(faults):,} unreadable images ({names})."
         images = images.subset(set(range(len(images))) - faults.keys()).noting(note)
     return replace(images, hashes=np.array([v for v in found if isinstance(v, int)], np.int64))
+
+
+def _checked_among_ranks(
+    images: ImageSet, check: Callable[[int, Raw], int]
+) -> list[int | Unreadable]:
+    """Every rank hashes every image, but only the first to reach a block decodes it.
+
+    A sound block leaves a mark that is named by its content, so no rank waits for an absent one.
+    """
+    rank, world = rank_and_world()
+    found: list[int | Unreadable] = content_hashes(images).tolist()
+    starts, folder = range(0, len(images), BLOCK), cache_folder() / "checked"
+    for start in np.roll(starts, -rank * len(starts) // world).tolist():
+        block = slice(start, start + BLOCK)
+        mark = folder / digest(found[block], __version__, PIL.__version__)[:32]
+        if mark.exists():
+            continue
+        hashes, found[block] = found[block], each_image(images, check, range(len(images))[block])
+        if found[block] == hashes:
+            with suppress(RobustvitError):  # without a cache, each rank checks for itself
+                write_text(mark, "")
+    return found
 
 
 def identities(images: ImageSet) -> list[tuple[str, str, int]]:

@@ -11,9 +11,15 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset
 from torchvision.datasets import ImageFolder
+from torchvision.datasets.folder import default_loader
 
 from robustvit.data.image_set import ImageSet, Raw
 from robustvit.errors import RobustvitError
+
+PLAIN_TRANSFORMS = (
+    *("Compose", "Resize", "CenterCrop", "Grayscale"),
+    *("ToTensor", "PILToTensor", "ToImage", "ToDtype"),
+)
 
 
 @dataclass(frozen=True)
@@ -57,8 +63,21 @@ def open_dataset(dataset: Any) -> ImageSet:
     if len(classes) <= targets.max():
         classes = tuple(f"#{index}" for index in range(targets.max() + 1))
     names = [str(index) for index in range(len(targets))]
-    reader = DatasetReader(dataset)
-    return ImageSet(source, names, classes, targets, reader, numbered=True, thread_safe=False)
+    reader, is_safe = DatasetReader(dataset), _is_thread_safe(dataset)
+    return ImageSet(source, names, classes, targets, reader, numbered=True, thread_safe=is_safe)
+
+
+def _is_thread_safe(dataset: Any) -> bool:
+    """torchvision's own folder reader, with its own transforms that draw no random numbers."""
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    if type(dataset) is not ImageFolder or dataset.loader is not default_loader:
+        return False
+    steps = getattr(dataset.transform, "transforms", [dataset.transform])
+    return dataset.target_transform is None and all(
+        type(step).__module__.startswith("torchvision.") and type(step).__name__ in PLAIN_TRANSFORMS
+        for step in ([] if dataset.transform is None else [dataset.transform, *steps])
+    )
 
 
 def _pair(item: Any) -> Any:
@@ -70,6 +89,8 @@ def _pair(item: Any) -> Any:
 
 
 def _labels(dataset: Any) -> list[int]:
+    if type(dataset) is Subset and type(dataset.dataset) is ImageFolder:
+        return np.array(_labels(dataset.dataset))[np.asarray(dataset.indices, int)].tolist()
     if type(dataset) is ImageFolder and dataset.target_transform is None:
         return [label for _, label in dataset.samples]  # without decoding every image
     return [operator.index(_pair(dataset[index])[1]) for index in range(len(dataset))]

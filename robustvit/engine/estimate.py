@@ -8,6 +8,7 @@ import torch
 
 from robustvit.engine.run import Run
 from robustvit.engine.runner import Runner
+from robustvit.engine.search import is_reduced
 from robustvit.progress import duration
 
 # Compiling takes minutes and saves a part of the time, so shorter runs would lose by it.
@@ -15,15 +16,20 @@ LEAST_SECONDS_FOR_COMPILING = 300
 
 
 def repays_compiling(run: Run) -> bool:
-    target = run.targets[0]
-    if target.device.type != "cuda" or not run.work_left():
+    if run.targets[0].device.type != "cuda":
         return False
-    each = seconds_per_pass(target, run.guard.precision, gradient=False)
-    return run.work_left() * each >= LEAST_SECONDS_FOR_COMPILING
+    # Each task is timed on the model that does its work, which for transfer is the surrogate.
+    cost = cache(seconds_per_pass)
+    seconds = sum(
+        count * task.weight * cost(task.source, is_reduced(task.job.attack, task.source), False)
+        for task in run.tasks
+        if (count := run.pending(task).sum())
+    )
+    return seconds >= LEAST_SECONDS_FOR_COMPILING
 
 
-def seconds_per_pass(runner: Runner, precision: str, gradient: bool) -> float:
-    geometry = runner.model.preprocessing
+def seconds_per_pass(runner: Runner, reduced: bool, gradient: bool) -> float:
+    geometry, chosen = runner.model.preprocessing, runner.chosen(reduced, gradient)
     x = torch.rand(
         max(runner.batch_size // 2, 1), geometry.channels, *geometry.size, device=runner.device
     )
@@ -31,7 +37,7 @@ def seconds_per_pass(runner: Runner, precision: str, gradient: bool) -> float:
     for _ in range(2):  # the first pass warms the caches
         started = time.perf_counter()
         with torch.set_grad_enabled(gradient):
-            result = runner(x.requires_grad_(gradient), precision, eager=True)[:, 0]
+            result = runner(x.requires_grad_(gradient), chosen)[:, 0]
         float((runner.gradient(result, x) if gradient else result).sum())  # waits for the device
         times.append(time.perf_counter() - started)
     return min(times) / len(x)
@@ -45,21 +51,19 @@ def describe_plan(run: Run) -> list[str]:
             f"{target.model.name}: clean, {count} images, in batches of {target.batch_size}"
         )
         totals += count * cost(
-            target, "fp32", any(t.source is target and t.job.starts_clean for t in run.tasks)
+            target, False, any(t.source is target and t.job.starts_clean for t in run.tasks)
         )
     for task in run.tasks:
         count, source = run.pending(task).sum(), task.source
-        precision = "fp32" if task.job.is_always_fp32 else run.guard.precision
-        # Transfer is scored, and a reduced search verified, by one more fp32 pass.
-        is_checked = task.job.surrogate is not None or precision != "fp32"
-        checking = is_checked * sum(cost(target, "fp32", False) for target in task.targets)
+        reduced = is_reduced(task.job.attack, source)
+        scoring = sum(cost(target, True, False) for target in task.targets if task.job.surrogate)
         seconds = np.zeros(2)
         for at, is_usual in enumerate((True, False)):
             forward, gradient = task.job.passes(len(source.classes), is_usual)
-            searching = forward * cost(source, precision, False) + (
-                gradient and gradient * cost(source, precision, True)
+            searching = forward * cost(source, reduced, False) + (
+                gradient and gradient * cost(source, reduced, True)
             )
-            seconds[at] = count * (searching + checking)
+            seconds[at] = count * (searching + scoring)
         totals += seconds
         names = ", ".join(target.model.name for target in task.targets)
         lines.append(f"{names}: {task.job.title}, {count} images, about {duration(seconds[0])}")

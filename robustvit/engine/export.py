@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,12 +18,15 @@ from robustvit.data.folders import FileReader
 from robustvit.data.image_set import ImageSet
 from robustvit.data.label_spaces import is_placeholder
 from robustvit.data.sources import EXPORT_INDEX
+from robustvit.devices import usable_cores
 from robustvit.engine.jobs import Work
 from robustvit.engine.rows import Found, is_correct
 from robustvit.engine.runner import Runner
 from robustvit.engine.scoring import top1_and_top5
 from robustvit.errors import RobustvitError
 from robustvit.files import as_folder_name, as_spreadsheet_text, replacing, write_table, write_text
+
+MAX_WRITERS = 8
 
 
 def to_bytes(image: Tensor, clean: Tensor, attack: Attack, outward: bool = False) -> Tensor:
@@ -49,11 +53,18 @@ def to_bytes(image: Tensor, clean: Tensor, attack: Attack, outward: bool = False
     return whole
 
 
+def _write_png(path: Path, pixels: np.ndarray) -> None:
+    with replacing(path) as stream:
+        Image.fromarray(pixels).save(stream, "PNG", compress_level=1)
+
+
 class Export:
     """One folder for each set of crafted images. A set is named by its model and its cell."""
 
     def __init__(self, root: Path, images: ImageSet) -> None:
         self.root, self.images = root, images
+        self._pool = ThreadPoolExecutor(min(usable_cores(), MAX_WRITERS))
+        self._writing: list[Future[None]] = []
 
     def folder(self, name: str) -> Path:
         return self.root / as_folder_name(name)
@@ -91,10 +102,18 @@ class Export:
             )
             whole[lost] = to_bytes(found.image[lost], clean[lost], attack, outward=True)
         pictures = whole.byte().permute(0, 2, 3, 1).squeeze(3).cpu().numpy()
-        for index, pixels in zip(work.source.index[found.row.cpu().numpy()], pictures, strict=True):
-            for name in names:
-                with replacing(self.folder(name) / self.file_name(index)) as stream:
-                    Image.fromarray(pixels).save(stream, "PNG", compress_level=1)
+        self.wait()  # one batch is written while the next is attacked
+        places = work.source.index[found.row.cpu().numpy()]
+        self._writing = [
+            self._pool.submit(_write_png, self.folder(name) / self.file_name(index), pixels)
+            for index, pixels in zip(places, pictures, strict=True)
+            for name in names
+        ]
+
+    def wait(self) -> None:
+        """Until every image that was saved is on disk."""
+        for writing in self._writing:
+            writing.result()
 
     def finish(
         self, name: str, targets: Sequence[Runner], labels: Sequence[np.ndarray]

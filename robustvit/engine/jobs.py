@@ -1,7 +1,6 @@
 """Carry out one job on one chunk, and turn what it finds into outcomes."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,11 +10,22 @@ from torch import Tensor
 from robustvit.attacks.geometry import length
 from robustvit.attacks.targeted import TowardGoal
 from robustvit.engine.plan import Job, last_age
-from robustvit.engine.rows import BAD_OUTPUT, FAULTS, Found, Rows, is_correct, is_usable, regrouped
+from robustvit.engine.rows import (
+    BAD_OUTPUT,
+    FAULTS,
+    Found,
+    Rows,
+    is_correct,
+    is_usable,
+    regrouped,
+    scored,
+)
 from robustvit.engine.runner import Runner
-from robustvit.engine.search import search
+from robustvit.engine.search import is_reduced, search
 from robustvit.engine.suite import CLEAN
 from robustvit.results.outcomes import Outcomes
+
+PATIENCE_FOR_TRANSFER = 60.0
 
 
 @dataclass(frozen=True)
@@ -54,16 +64,24 @@ class Work:
     source: Seen
     targets: list[Seen]
 
-    def run(self, chosen: Tensor, precision: str) -> Iterator[tuple[Found, list[Outcomes]]]:
+    def run(self, chosen: Tensor) -> Iterator[Found]:
         runner, rows = self.source.runner, self.source.rows.only(chosen)
-        transfer = self.job.surrogate is not None
-        stream = search(self.job.attack, runner, rows, precision, transfer)
-        # A direct verdict is final, and in a slow attack the next may be minutes away.
-        for found in regrouped(stream, runner.batch_size, math.inf if transfer else 1.0):
-            outcomes = list(self._transferred(found) if transfer else self._direct(found))
-            for batch in outcomes:
-                batch.columns["precision"] = np.full(len(found), precision)
-            yield found, outcomes
+        return self.in_batches(
+            search(self.job.attack, runner, rows, self.job.surrogate is not None)
+        )
+
+    def in_batches(self, stream: Iterable[Found]) -> Iterator[Found]:
+        # A direct verdict is final, and a crafted image still has to be scored.
+        patience = 0 if self.job.surrogate is None else PATIENCE_FOR_TRANSFER
+        return regrouped(stream, self.source.runner.batch_size, patience)
+
+    def outcomes(self, found: Found) -> list[Outcomes]:
+        runner = self.source.runner
+        outcomes = list(self._transferred(found) if self.job.surrogate else self._direct(found))
+        precision = runner.precision if is_reduced(self.job.attack, runner) else "fp32"
+        for batch in outcomes:
+            batch.columns["precision"] = np.full(len(found), precision)
+        return outcomes
 
     def _distance(self, found: Found) -> Tensor:
         return length(found.image - self.source.rows.clean[found.row], self.job.attack.norm)
@@ -97,7 +115,7 @@ class Work:
     def _transferred(self, found: Found) -> Iterator[Outcomes]:
         distance = self._distance(found)
         for target in self.targets:
-            logits = target.runner.verdicts(found.image)
+            logits = scored(target.runner, target.rows, found, self.job.title)
             fault = torch.where(is_usable(logits), found.fault, BAD_OUTPUT)
             top1 = is_correct(logits, target.rows.label[found.row]) & (fault == 0)
             for cell in self.job.cells:

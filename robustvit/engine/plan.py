@@ -27,12 +27,6 @@ class Job:
     def starts_clean(self) -> bool:
         return self.attack.starts_clean and self.attack.bound != 0
 
-    @property
-    def is_always_fp32(self) -> bool:
-        """One step needs only the shared gradient, and a smallest perturbation is a near tie."""
-        is_one_step = self.starts_clean and self.attack.effort == 1
-        return is_one_step or self.attack.finds_smallest or isinstance(self.attack, WholeBatch)
-
     def passes(self, classes: int, typical: bool) -> tuple[float, float]:
         """Forward and gradient passes for one image: if never fooled, or typically."""
         stages = self.attack.stages(classes)

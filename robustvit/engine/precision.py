@@ -1,81 +1,64 @@
-"""Reduced precision has to earn its place, job by job."""
+"""Search in reduced precision, and let fp32 decide whatever rounding could have changed.
 
-import logging
-from collections.abc import Iterator
-from pathlib import Path
+Each image has a band around the decision boundary, a multiple of its own measured rounding
+error. Nothing in the rule looks at another image, so batches, ranks and resuming do not matter.
+"""
 
 import torch
-from scipy.special import bdtr
 from torch import Tensor
 
-from robustvit.engine.jobs import Work
-from robustvit.engine.rows import Found
+from robustvit.attacks.randomness import key_of, uniform
 from robustvit.errors import RobustvitError
-from robustvit.files import digest, write_text
-from robustvit.results.outcomes import Outcomes
 
-log = logging.getLogger(__name__)
 PRECISIONS = ("auto", "fp32", "fp16", "bf16")
-# A shorter run would spend on the trial what it saves.
-LEAST_IMAGES_FOR_AUTO = 2048
-SMALLEST_TRIAL, LARGEST_TRIAL = 64, 512
-# Generous, because a false alarm costs only time.
-SIGNIFICANCE = 0.1
+# For an image. A smaller model's time goes on moving data, which rounding adds to.
+MIN_FLOPS_FOR_REDUCING = 100_000_000
+# The band, in rounding errors at the clean image.
+BAND_ERRORS = 4.0
+# Of the verdicts outside the band, fp32 checks this share, to keep measuring the error.
+SAMPLED_SHARE = 1 / 16
+# A search that compares losses goes on in fp32 once this share of its recent comparisons are
+# close. Left in bf16 to its end, Square would make about a twentieth less progress on DeiT.
+CLOSE_SHARE_OF_BAND, RECENT_COMPARISONS, MAX_CLOSE_SHARE = 0.1, 16, 0.15
 
 
-def choose_precision(asked: str, device: torch.device, images: int) -> str:
+def check_precision(asked: str) -> None:
     if asked not in PRECISIONS:
         raise RobustvitError(f"--precision {asked} is not one of {', '.join(PRECISIONS)}")
-    if asked != "auto":
-        return asked
-    # fp16 rounds eight times as finely as bf16. An image that overflows it is redone in fp32.
-    return "fp16" if device.type == "cuda" and images >= LEAST_IMAGES_FOR_AUTO else "fp32"
 
 
-def inflates(missed: int, extra: int) -> bool:
-    """One-sided exact McNemar test: rounding alone would flip verdicts both ways equally."""
-    return missed > extra and bdtr(extra, missed + extra, 0.5) < SIGNIFICANCE
+def rounding_error(exact: Tensor, rounded: Tensor) -> Tensor:
+    """For each row, the most by which the gap between two logits is off."""
+    # A logit of -inf is how a model rules a class out.
+    low, high = torch.where(exact == rounded, 0, rounded - exact).aminmax(dim=1)
+    return (high - low).nan_to_num(nan=torch.inf, posinf=torch.inf)
 
 
-class PrecisionGuard:
-    """Attacks a job's first images in both precisions before any reduced outcome is recorded."""
-
-    def __init__(self, precision: str, images: int, folder: Path) -> None:
-        self.precision, self.folder = precision, folder
-        self.trial_size = min(max(images // 8, SMALLEST_TRIAL), LARGEST_TRIAL)
-        self._tallies: dict[object, tuple[int, int, int]] = {}  # tried, missed, extra
-
-    def run(self, work: Work, chosen: Tensor) -> Iterator[tuple[Found, list[Outcomes]]]:
-        key = (work.source.runner.model.name, work.job.attack)
-        # A failed trial is kept in the run folder, so that it binds other ranks and a resume.
-        failed = self.folder / "fp32-only" / digest(key[0], str(key[1]))[:16]
-        if self.precision == "fp32" or work.job.is_always_fp32 or failed.exists():
-            yield from work.run(chosen, "fp32")
-            return
-        tried, missed, extra = self._tallies.get(key, (0, 0, 0))
-        if tried < self.trial_size:
-            # Keys are hashes, so their order is a random one.
-            chosen = chosen[work.source.rows.key[chosen].argsort()]
-            trial, chosen = chosen[: self.trial_size - tried], chosen[self.trial_size - tried :]
-            reduced = set().union(*(_survivors(o) for _, o in work.run(trial, self.precision)))
-            exact, held = set(), []
-            for result in work.run(trial, "fp32"):
-                exact |= _survivors(result[1])
-                held.append(result)
-            # By image, because one image's verdicts in nested cells are not independent.
-            missed += len({index for *_, index in reduced - exact})
-            extra += len({index for *_, index in exact - reduced})
-            tried += len(trial)
-            self._tallies[key] = (tried, missed, extra)
-            if tried == self.trial_size and inflates(missed, extra):
-                write_text(failed, f"{key[0]}: {work.job.title}\n")
-                log.warning(
-                    "%s: fp32 fooled %d of %d images that %s left; going on in fp32.",
-                    *(work.job.title, missed, tried, self.precision),
-                )
-            yield from held
-        yield from work.run(chosen, "fp32" if inflates(missed, extra) else self.precision)
+def error_scale(exact: Tensor, rounded: Tensor, dtype: torch.dtype) -> Tensor:
+    """With few classes an error can be tiny by luck, so one rounding of the logits is a floor."""
+    largest = exact.nan_to_num(0, 0, 0).abs().amax(1)
+    return torch.maximum(rounding_error(exact, rounded), largest * torch.finfo(dtype).eps / 2)
 
 
-def _survivors(outcomes: list[Outcomes]) -> set[tuple[str, str, int]]:
-    return {(o.target, o.cell, int(i)) for o in outcomes for i in o.index[o.columns["robust"]]}
+def lead(logits: Tensor) -> Tensor:
+    """How far the first class is ahead of the second."""
+    top = logits.topk(2, dim=1).values
+    return top[:, 0] - top[:, 1]
+
+
+def is_sampled(key: Tensor, salt: object) -> Tensor:
+    """The images whose verdicts fp32 checks although they are clear. `salt` varies the choice."""
+    return uniform(key ^ key_of("sample", salt), torch.zeros_like(key), 1)[:, 0] < SAMPLED_SHARE
+
+
+def breaks_band(exact: Tensor, rounded: Tensor, band: Tensor) -> Tensor:
+    """Whether a margin was off by more than the band, and by enough to threaten its verdict."""
+    error = (exact - rounded).abs()
+    return (error > band) & (error > rounded.abs() / 2)
+
+
+def with_comparison(close_share: Tensor, gap: Tensor, band: Tensor) -> tuple[Tensor, Tensor]:
+    """The running share of close comparisons after one more, and whether it is now too high."""
+    is_close = gap.abs() <= CLOSE_SHARE_OF_BAND * band
+    close_share = close_share.lerp(is_close.float(), 1 / RECENT_COMPARISONS)
+    return close_share, is_close & (close_share > MAX_CLOSE_SHARE)

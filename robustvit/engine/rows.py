@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from robustvit.attacks.losses import log_odds
+from robustvit.attacks.losses import log_odds, margin
+from robustvit.engine.precision import is_sampled, lead
 from robustvit.engine.runner import Runner
 
 # Why an image has no trustworthy verdict. Such an image never counts as robust.
@@ -24,6 +25,8 @@ class Rows:
     label: Tensor
     key: Tensor
     logits: Tensor
+    # How near the boundary a rounded margin has to be for fp32 to decide.
+    band: Tensor
     gradient: Tensor | None
     chosen: Tensor
 
@@ -45,25 +48,54 @@ def is_usable(logits: Tensor) -> Tensor:
 
 
 def clean_pass(
-    runner: Runner, clean: Tensor, label: Tensor | None, key: Tensor, gradient: bool
+    runner: Runner,
+    clean: Tensor,
+    label: Tensor | None,
+    key: Tensor,
+    gradient: bool,
+    searched: bool = True,
+    chosen: Tensor | None = None,
 ) -> Rows:
-    """One fp32 pass serves the clean cell and the first step of FGSM, BIM and MI.
+    """The clean images' fp32 logits, for the rows `chosen` or else for all.
 
-    Without labels, the model's own predictions take their place.
+    With `gradient`, also the first step's gradient, which FGSM, BIM and MI share. If the images
+    will be `searched` in reduced precision, also their bands. Without labels, the model's own
+    predictions take their place.
     """
-    everything, gradients = torch.arange(len(clean), device=clean.device), None
-    if gradient:
-        outputs, gradients = [], torch.empty_like(clean)
-        for part in everything.split(runner.batch_size):
-            x = clean[part].requires_grad_()
+    chosen = torch.arange(len(clean), device=clean.device) if chosen is None else chosen
+    logits = clean.new_zeros(len(clean), len(runner.classes))
+    gradients, band = torch.empty_like(clean) if gradient else None, clean.new_zeros(len(clean))
+    for part in chosen.split(runner.batch_size) if len(chosen) else ():
+        x, rounded = clean.index_select(0, part), None
+        exact = None if gradient and not runner.reduces(True) else runner.verdicts(x)
+        if gradients is not None:
             with torch.enable_grad():
-                output = runner(x, eager=True)
-                loss = log_odds(output, output.argmax(1) if label is None else label[part])
-                gradients[part] = runner.gradient(loss, x)
-            outputs.append(output.detach())
-    logits = torch.cat(outputs) if gradient else runner.verdicts(clean)
+                output = runner(x.requires_grad_(), runner.chosen(True, gradient=True))
+                exact, rounded = (
+                    (output.detach(), None) if exact is None else (exact, output.detach())
+                )
+                loss = log_odds(output, exact.argmax(1) if label is None else label[part])
+            gradients[part] = runner.gradient(loss, x)
+        assert exact is not None
+        logits[part] = exact
+        if searched and runner.reduces(gradient=False):
+            rounded = runner.verdicts(x, reduced=True) if rounded is None else rounded
+            band[part] = runner.chosen(True, gradient=False).band(exact, rounded)
     label = logits.argmax(1) if label is None else label
-    return Rows(clean, label, key, logits, gradients, everything)
+    return Rows(clean, label, key, logits, band, gradients, chosen)
+
+
+def scored(runner: Runner, rows: Rows, found: "Found", salt: str) -> Tensor:
+    """A target's logits on crafted images. Their top class is fp32's, whatever the precision."""
+    if not (runner.profile.is_stock and runner.reduces(gradient=False)):
+        return runner.verdicts(found.image)
+    logits, band = runner.verdicts(found.image, reduced=True), rows.band[found.row]
+    again = ~((lead(logits) > band) & is_usable(logits)) | is_sampled(rows.key[found.row], salt)
+    if again.any():
+        exact, top = runner.verdicts(found.image[again]), logits[again].argmax(1)
+        runner.check_rounding(margin(exact, top), margin(logits[again], top), band[again])
+        logits[again] = exact
+    return logits
 
 
 @dataclass(frozen=True)
@@ -80,7 +112,10 @@ class Found:
     def __len__(self) -> int:
         return len(self.row)
 
-    def __getitem__(self, which: Tensor) -> "Found":
+    def __getitem__(self, which: Tensor | slice) -> "Found":
+        if isinstance(which, Tensor) and which.dtype == torch.bool:
+            which = which.nonzero()[:, 0]  # once, since a GPU's host has to wait for it
+            which = slice(None) if len(which) == len(self) else which
         return Found(*(values[which] for values in vars(self).values()))
 
 
@@ -90,18 +125,20 @@ def regrouped(stream: Iterable[Found], size: int, patience: float = math.inf) ->
     After `patience` seconds, what has come goes on without waiting for a batch to fill.
     """
     waiting: list[Found] = []
-    last = time.monotonic()
-
-    def joined() -> Found:
-        return Found(*map(torch.cat, zip(*(vars(f).values() for f in waiting), strict=True)))
-
+    count, last = 0, time.monotonic()
     for found in stream:
         waiting.append(found)
-        while sum(map(len, waiting)) >= (1 if time.monotonic() - last > patience else size):
-            together = joined()
-            order = torch.arange(len(together), device=together.row.device)
-            waiting = [together[order[size:]]]
-            yield together[order[:size]]
+        count += len(found)
+        while count >= (1 if time.monotonic() - last > patience else size):
+            together = _joined(waiting)
+            waiting, count = [together[size:]], max(count - size, 0)
+            yield together[:size]
             last = time.monotonic()
-    if sum(map(len, waiting)):
-        yield joined()
+    if count:
+        yield _joined(waiting)
+
+
+def _joined(parts: list[Found]) -> Found:
+    if len(parts := [part for part in parts if len(part)]) == 1:
+        return parts[0]
+    return Found(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))

@@ -12,17 +12,19 @@ from torch import Tensor
 
 from robustvit.attacks.randomness import key_of
 from robustvit.data.image_set import ImageSet, Unreadable
-from robustvit.data.stream import chunks
+from robustvit.data.stream import chunks, uploaded
 from robustvit.devices import is_out_of_memory, rank_and_world
+from robustvit.engine.crafted import CraftedCache, fetch, image_keys, keep
 from robustvit.engine.examples import ExamplePicker
 from robustvit.engine.export import Export
 from robustvit.engine.jobs import Seen, Work
 from robustvit.engine.plan import Job
-from robustvit.engine.precision import PrecisionGuard
-from robustvit.engine.rows import clean_pass
-from robustvit.engine.runner import ModelFailed, Runner
+from robustvit.engine.probe import ModelFailed
+from robustvit.engine.rows import Found, clean_pass
+from robustvit.engine.runner import Runner
 from robustvit.engine.suite import CLEAN
 from robustvit.errors import RobustvitError, first_line
+from robustvit.image_cache import Shelf
 from robustvit.progress import Advance
 from robustvit.results.outcomes import Ledger
 
@@ -30,6 +32,7 @@ log = logging.getLogger(__name__)
 # Batches to a chunk. Only a chunk's last images run in a part-empty batch, which a GPU minds.
 CHUNK_BATCHES = {"cpu": 8, "cuda": 16}
 MOST_CHUNK_BYTES = 3 << 30
+EVERY_IMAGE = slice(None)
 
 
 @dataclass(frozen=True)
@@ -85,8 +88,8 @@ class Run:
         jobs: Sequence[Job],
         ledger: Ledger,
         seed: int,
-        precision: str,
         export: Export | None = None,
+        cache: CraftedCache | None = None,
     ) -> None:
         self.images, self.ledger, self.seed, self.export = images, ledger, seed, export
         self.groups = list(_groups(jobs, targets, surrogates))
@@ -97,7 +100,7 @@ class Run:
         rank, world = rank_and_world()
         self.leads, self.examples = rank == 0, ExamplePicker(ledger.folder, images.names)
         self.mine = np.arange(len(images)) % world == rank
-        self.guard = PrecisionGuard(precision, int(self.mine.sum()), ledger.folder)
+        self.cache, self.cache_hits = cache, 0
         self.unsaved = {name: export.missing(name) for name in self.saved_sets} if export else {}
 
     @property
@@ -113,10 +116,10 @@ class Run:
         prefix = "" if shared else f"{task.targets[0].model.name}/"
         return [prefix + cell.id for cell in task.job.cells]
 
-    def pending(self, task: Task) -> np.ndarray:
-        lacking = [self.ledger.missing(*pair) for pair in task.pairs]
-        lacking += [self.unsaved[name] for name in self._set_names(task) if self.export]
-        return np.any(lacking, axis=0) & self.mine
+    def pending(self, task: Task, among: np.ndarray | slice = EVERY_IMAGE) -> np.ndarray:
+        lacking = [self.ledger.missing(*pair)[among] for pair in task.pairs]
+        lacking += [self.unsaved[name][among] for name in self._set_names(task) if self.export]
+        return np.any(lacking, axis=0) & self.mine[among]
 
     def pending_clean(self, target: Runner) -> np.ndarray:
         return self.ledger.missing(target.model.name, CLEAN) & self.mine
@@ -134,9 +137,9 @@ class Run:
         for group in self.groups:
             lacking = [*map(self.pending_clean, group.targets), *map(self.pending, group.tasks)]
             wanted = np.flatnonzero(np.any(lacking, axis=0))
-            geometry = group.targets[0].model.preprocessing
+            geometry, device = group.targets[0].model.preprocessing, group.targets[0].device
             for index, pixels in chunks(
-                self.images, wanted, geometry, group.chunk_size, self.unreadable
+                self.images, wanted, geometry, group.chunk_size, self.unreadable, device
             ):
                 # The ledger knows what is done, so starting a chunk again loses nothing.
                 while len(index):
@@ -145,74 +148,131 @@ class Run:
                         partial(self._chunk, group, index[:size], pixels[:size], advance)
                     ):
                         index, pixels = index[size:], pixels[size:]
+        if self.export:
+            self.export.wait()
+        if self.cache:
+            self.cache.store.wait()
 
     def _attempt(self, work: Callable[[], None]) -> bool:
         """If the work fails for a reason that another setting can cure, change that setting."""
-        is_compiled = any(runner.compiled for runner in self.runners)
+        was_compiled = any(runner.compiles for runner in self.runners)
         try:
             work()
             return True
         except (RuntimeError, MemoryError, ModelFailed) as error:
             if is_out_of_memory(error):
                 self._halve_batches()
-            elif is_compiled:
-                log.warning("Compiled code failed (%s); going on without it.", first_line(error))
-                for runner in self.runners:
-                    runner.compiled.clear()
+            elif any([runner.fall_back() for runner in self.runners]):  # noqa: C419 (all must)
+                what = "Compiled code" if was_compiled else "The tuned back end"
+                log.warning("%s failed (%s); going on without it.", what, first_line(error))
             else:
                 raise
-        if is_compiled:
-            torch.compiler.reset()  # CUDA graphs hold memory of their own
+        if was_compiled:
+            torch.compiler.reset()
         gc.collect()
         torch.cuda.empty_cache()
         return False
 
     def _halve_batches(self) -> None:
-        if all(runner.batch_size == 1 for runner in self.runners):
+        if not any([runner.halve_batch() for runner in self.runners]):  # noqa: C419 (all must)
             raise RobustvitError("out of memory, even with one image at a time")
-        for runner in self.runners:
-            runner.batch_size = max(runner.batch_size // 2, 1)
         log.warning("Out of memory; going on with batches of %d.", self.runners[0].batch_size)
 
     def _chunk(self, group: Group, index: np.ndarray, pixels: Tensor, advance: Advance) -> None:
-        device = group.targets[0].device
-        clean = pixels.to(device)
-        key = torch.tensor([key_of(self.seed, self.images.names[i]) for i in index], device=device)
-        tasks = [task for task in group.tasks if self.pending(task)[index].any()]
-        seen: dict[Runner, Seen] = {}
-
-        def see(runner: Runner) -> Seen:
-            if runner not in seen:
-                labels = self.labels[runner]
-                label = None if labels is None else torch.from_numpy(labels[index]).to(device)
-                gradient = any(t.source is runner and t.job.starts_clean for t in tasks)
-                seen[runner] = Seen(runner, clean_pass(runner, clean, label, key, gradient), index)
-            return seen[runner]
-
+        chunk = Chunk(self, group, index, pixels)
         for target in group.targets:
             if count := self.pending_clean(target)[index].sum():
-                self.ledger.record(see(target).clean_outcomes())
+                self.ledger.record(chunk.seen_by(target).clean_outcomes())
                 advance(count, CLEAN)
-        for task in tasks:
-            # A target that already has these cells is not scored again.
-            scored = [
-                target
-                for target in task.targets
-                if any(
-                    self.ledger.missing(target.model.name, c.id)[index].any()
-                    for c in task.job.cells
-                )
-            ]
-            work = Work(task.job, see(task.source), [see(target) for target in scored])
-            chosen = torch.from_numpy(np.flatnonzero(self.pending(task)[index])).to(device)
+        # What is cached comes first, so that a surrogate sees only the images that are left.
+        for task in chunk.tasks:
+            if (shelf := self._shelf(task)) and shelf.places:
+                work = chunk.work(task, chunk.unattacked(task.source))
+                cached = fetch(shelf, chunk.pending(task), chunk.clean, chunk.keys(work.source))
+                for found in work.in_batches(cached):
+                    self._record(task, work, found, advance)
+                    self.cache_hits += len(found)
+        for task in chunk.tasks:
+            if not len(rows := chunk.pending(task)):
+                continue
             advance(0, task.job.title)
-            for found, outcomes in self.guard.run(work, chosen):
-                if self.export:
-                    self.export.save(self._set_names(task), work, found)
-                    for name in self._set_names(task):
-                        self.unsaved[name][index[found.row.cpu().numpy()]] = False
-                if self.leads:
-                    self.examples.offer(work, found, outcomes)
-                for batch in outcomes:
-                    self.ledger.record(batch)
-                advance(task.weight * len(found), task.job.title)
+            work, shelf = chunk.work(task, chunk.seen_by(task.source)), self._shelf(task)
+            for found in work.run(torch.from_numpy(rows).to(chunk.clean.device)):
+                # A change of precision in mid-run gives images that belong on neither shelf.
+                if shelf and shelf is self._shelf(task):
+                    keep(shelf, found, chunk.clean, chunk.keys(work.source))
+                self._record(task, work, found, advance)
+
+    def _shelf(self, task: Task) -> Shelf | None:
+        if self.cache is None or task.job.surrogate is None:
+            return None
+        return self.cache.shelf(task.source, task.job.attack, task.job.title)
+
+    def _record(self, task: Task, work: Work, found: Found, advance: Advance) -> None:
+        outcomes = work.outcomes(found)
+        if self.export:
+            self.export.save(self._set_names(task), work, found)
+            for name in self._set_names(task):
+                self.unsaved[name][work.source.index[found.row.cpu().numpy()]] = False
+        if self.leads:
+            self.examples.offer(work, found, outcomes)
+        for batch in outcomes:
+            self.ledger.record(batch)
+        advance(task.weight * len(found), task.job.title)
+
+
+class Chunk:
+    """Some images on the device, and each model's clean pass on them, made at first need."""
+
+    def __init__(self, run: Run, group: Group, index: np.ndarray, pixels: Tensor) -> None:
+        self.run, self.group, self.index, self.pixels = run, group, index, pixels
+        self.clean = uploaded(pixels, group.targets[0].device)
+        keys = [key_of(run.seed, run.images.names[at]) for at in index]
+        self.key = torch.tensor(keys, device=self.clean.device)
+        self.tasks = [task for task in group.tasks if len(self.pending(task))]
+        self._seen: dict[Runner, Seen] = {}
+        self._keys: dict[Runner, list[bytes]] = {}
+
+    def pending(self, task: Task) -> np.ndarray:
+        return np.flatnonzero(self.run.pending(task, self.index))
+
+    def _label(self, runner: Runner) -> Tensor | None:
+        labels = self.run.labels[runner]
+        return None if labels is None else torch.from_numpy(labels[self.index]).to(runner.device)
+
+    def seen_by(self, runner: Runner) -> Seen:
+        if runner not in self._seen:
+            own = [task for task in self.tasks if task.source is runner]
+            gradient = any(task.job.starts_clean and len(self.pending(task)) for task in own)
+            searched = any(runner in (task.source, *task.targets) for task in self.tasks)
+            label, chosen = self._label(runner), None
+            if label is not None and runner not in self.group.targets:
+                left = np.unique(np.concatenate([self.pending(task) for task in own]))
+                chosen = torch.from_numpy(left).to(runner.device)
+            rows = clean_pass(runner, self.clean, label, self.key, gradient, searched, chosen)
+            self._seen[runner] = Seen(runner, rows, self.index)
+        return self._seen[runner]
+
+    def unattacked(self, surrogate: Runner) -> Seen:
+        """Enough for scoring its cached images: no pass, unless predictions stand in for labels."""
+        if (label := self._label(surrogate)) is None:
+            return self.seen_by(surrogate)
+        rows = clean_pass(surrogate, self.clean, label, self.key, False, chosen=label[:0])
+        return Seen(surrogate, rows, self.index)
+
+    def keys(self, source: Seen) -> list[bytes]:
+        if source.runner not in self._keys:
+            self._keys[source.runner] = image_keys(source.rows, self.pixels)
+        return self._keys[source.runner]
+
+    def work(self, task: Task, source: Seen) -> Work:
+        # A target that already has these cells is not scored again.
+        lacking = [
+            target
+            for target in task.targets
+            if any(
+                self.run.ledger.missing(target.model.name, cell.id)[self.index].any()
+                for cell in task.job.cells
+            )
+        ]
+        return Work(task.job, source, [self.seen_by(target) for target in lacking])

@@ -1,34 +1,27 @@
-"""The model wrapper: it owns precision, compilation, batch size and pass counts."""
+"""A model as the engine runs it: its classes, its precision, its batch size and its pass counts."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from functools import cache
-from typing import Any
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from robustvit.backends import tuned_backend
+from robustvit.backends.base import Backend
 from robustvit.data.image_set import ImageSet
 from robustvit.data.label_spaces import classes_for, model_labels
-from robustvit.devices import is_out_of_memory
-from robustvit.engine.row_by_row import MOST_THREADS, RowByRow
-from robustvit.errors import RobustvitError, first_line
+from robustvit.engine.passes import Pass, Passes, input_gradient
+from robustvit.engine.precision import MIN_FLOPS_FOR_REDUCING, breaks_band
+from robustvit.engine.probe import blaming, probe
+from robustvit.errors import RobustvitError
 from robustvit.models.classifier import Classifier, device_of, resized
-from robustvit.models.shortcuts import body_and_head
+from robustvit.models.shortcuts import Function
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-# Lifts small gradients above fp16's floor. A power of two, so that fp32 is unchanged by it.
-GRADIENT_SCALE = 256.0
-ACTIVATION_BYTES_A_CORE = 256 << 20
-# Below this, one image is too little work for a core of its own.
-LEAST_ACTIVATION_BYTES_APART = 16 << 20
-LARGEST_BATCH = 512
-LOOKS_FOR_RANDOMNESS, DRAWS_OF_A_RANDOM_MODEL = 6, 20
-
-
-class ModelFailed(RobustvitError):
-    pass
+log = logging.getLogger(__name__)
+MAX_SLOTS = 1024
 
 
 @contextmanager
@@ -54,44 +47,20 @@ class Runner:
     def __init__(self, model: Classifier, device: torch.device, batch_size: int | None = None):
         self.model, self.device = model, device
         self.forward_passes = self.backward_passes = 0
-        # By precision. A reduced run's few fp32 passes would not repay their own compiling.
-        self.compiled: dict[str, Callable[..., Tensor]] = {}
-
-        shape = (1, model.preprocessing.channels, *model.preprocessing.size)
-        probe = torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(device)
-        output, activation_bytes = self._probe(probe)
-        self.signature: list[float] = output[0, :8].nan_to_num().tolist()
-        self.classes = self.all_classes = model.classes or classes_for(output.shape[1])
+        self.probe = probe(model, device)
+        self.profile, outputs = self.probe.profile, self.probe.output.shape[1]
+        self.classes = self.all_classes = model.classes or classes_for(outputs)
+        if len(self.classes) != outputs:
+            counts = f"{outputs} outputs, but {len(self.classes)} classes are named"
+            raise RobustvitError(f"{model.name} has {counts}")
         # The outputs that compete, if not all do. `classes` then names only these.
         self.kept: Tensor | None = None
-        if len(self.classes) != output.shape[1]:
-            counts = f"{output.shape[1]} outputs, but {len(self.classes)} classes are named"
-            raise RobustvitError(f"{model.name} has {counts}")
-        self.ending = self._ending(probe, output)
-        self._is_heavy = activation_bytes >= LEAST_ACTIVATION_BYTES_APART
-        self.logit_range = (
-            float(output.max() - output[output.isfinite()].amin())
-            if output.isfinite().any()
-            else 0.0
-        )
-        self._parts, self.draws = body_and_head(model.network), 1
-        with torch.no_grad():
-            # A patched or subclassed part would make the shortcut wrong.
-            if self._parts and not self.logits(probe).allclose(output, rtol=1e-3, atol=1e-3):
-                self._parts = None
-            again = (
-                model(probe).float() for _ in range(0 if self._parts else LOOKS_FOR_RANDOMNESS)
-            )
-            if not all(
-                each.allclose(output, rtol=1e-4, atol=1e-5, equal_nan=True) for each in again
-            ):
-                self.draws = DRAWS_OF_A_RANDOM_MODEL
-        self.batch_size = batch_size or self._fitting_batch(activation_bytes * self.draws)
-
-    @property
-    def is_known(self) -> bool:
-        """An unaltered network of a kind whose insides we may reach into."""
-        return self._parts is not None
+        self.passes = Passes(model, self.probe, lambda network: partial(self._logits, network))
+        # Of the search. Whatever is near the boundary is decided in fp32.
+        self.precision = "fp32"
+        self.compiles = False
+        self.batch_size = batch_size or self.passes.kind(device).fitting_batch(self.profile)
+        self._is_batch_given = batch_size is not None
 
     def restrict_to(self, images: ImageSet) -> None:
         """From now on, only the classes that these images have are the model's outputs."""
@@ -114,147 +83,89 @@ class Runner:
     def competing(self, outputs: Tensor) -> Tensor:
         return outputs if self.kept is None else outputs[:, self.kept]
 
-    def _probe(self, probe: Tensor) -> tuple[Tensor, int]:
-        sizes = [8 * probe.nbytes]  # what an attack itself keeps for a row
+    @property
+    def gains_from_reducing(self) -> bool:
+        return self.profile.flops >= MIN_FLOPS_FOR_REDUCING and self.probe.draws == 1
 
-        def measure(module: nn.Module, inputs: object, output: object) -> None:
-            is_layer = next(module.children(), None) is None
-            if (
-                is_layer
-                and isinstance(output, Tensor)
-                and not isinstance(module, nn.Identity | nn.Dropout)
-            ):
-                sizes.append(output.nbytes)
+    def start_compiling(self) -> None:
+        self.passes.use(tuned_backend(self.device, compile=True))
+        self.compiles = True
 
-        with (
-            torch.no_grad(),
-            self._blamed(probe, "; --input-size and --channels change that input"),
-            nn.modules.module.register_module_forward_hook(measure),
-        ):
-            output = self.model(probe)
-        if not isinstance(output, Tensor) or output.ndim != 2 or output.shape[1] < 2:
-            found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-            raise RobustvitError(
-                f"{self.model.name} must return images×classes logits, not {found}"
+    def fall_back(self) -> bool:
+        """After a failure, go on in a plainer way. False if there is none."""
+        if self.compiles:
+            self.compiles = False
+        elif self.passes.is_tuned:
+            self.passes.use(Backend)
+        else:
+            return False
+        return True
+
+    def halve_batch(self) -> bool:
+        """After running out of memory. False if it already takes one image at a time."""
+        could_shrink = self.batch_size > 1 or not self._is_batch_given
+        self._is_batch_given |= self.batch_size == 1
+        self.batch_size = max(self.batch_size // 2, 1)
+        return could_shrink
+
+    def chosen(self, reduced: bool, gradient: bool) -> Pass:
+        return self.passes.get(self.precision if reduced else "fp32", gradient)
+
+    def reduces(self, gradient: bool) -> bool:
+        """Whether a search with or without gradients runs in reduced precision."""
+        return self.precision != "fp32" and self.chosen(True, gradient).backend.is_reduced
+
+    def slots(self, reduced: bool, gradient: bool) -> int:
+        """The number of images in a full batch of such passes."""
+        if self._is_batch_given:
+            return self.batch_size
+        factor = self.chosen(reduced, gradient).backend.batch_factor(gradient)
+        return min(self.batch_size * factor, MAX_SLOTS)
+
+    def check_rounding(self, exact: Tensor, rounded: Tensor, band: Tensor) -> None:
+        """Stop reducing if fp32 shows that these margins' bands were too narrow."""
+        if self.precision != "fp32" and breaks_band(exact, rounded, band).any():
+            log.warning(
+                "%s rounds worse in %s than its clean images showed; going on in fp32.",
+                *(self.model.name, self.precision),
             )
-        return output.float(), sum(sizes)
+            self.precision = "fp32"
 
-    def _ending(self, probe: Tensor, output: Tensor) -> str | None:
-        """A final softmax or sigmoid, which would flatten the gradients that attacks follow."""
-        if not (output.min() >= 0 and output.max() <= 1):
-            return None
-        if abs(output.sum() - 1) < 1e-5:
-            return "softmax"
-        # Small logits lie in [0,1] too, so only the last operation can tell.
-        with suppress(RuntimeError), torch.enable_grad():  # a black box may refuse gradients
-            if "Sigmoid" in str(self.model(probe.clone().requires_grad_()).grad_fn):
-                return "sigmoid"
-        return None
-
-    def _fitting_batch(self, activation_bytes: int) -> int:
-        on_gpu = self.device.type == "cuda"
-        on_cpu = ACTIVATION_BYTES_A_CORE * min(torch.get_num_threads(), MOST_THREADS)
-        room = torch.cuda.mem_get_info(self.device)[0] // 3 if on_gpu else on_cpu
-        return min(1 << max(room // activation_bytes, 1).bit_length() - 1, LARGEST_BATCH)
-
-    @contextmanager
-    def _blamed(self, x: Tensor, hint: str = "") -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # the model is the user's code
-            if is_out_of_memory(error):
-                raise
-            shape = "×".join(map(str, x.shape[1:]))
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            raise ModelFailed(
-                f"{self.model.name} failed on {shape} input with {cause}{hint}"
-            ) from error
-
-    def logits(self, x: Tensor, precision: str = "fp32") -> Tensor:
-        """The pure function that gets compiled."""
-        x = resized(x, self.model.preprocessing.size)
-        first = self._one_draw(x, precision)
-        if self.draws == 1 or not first.requires_grad:
+    def _logits(self, network: Function, x: Tensor) -> Tensor:
+        x = self.model.normalize(resized(x, self.model.preprocessing.size))
+        first = self._one_draw(network, x)
+        if self.probe.draws == 1 or not first.requires_grad:
             return first
         # Expectation over transformation: one draw's verdict, with the gradient of many.
-        mean = torch.stack(
-            [first, *(self._one_draw(x, precision) for _ in range(self.draws - 1))]
-        ).mean(0)
+        others = (self._one_draw(network, x) for _ in range(self.probe.draws - 1))
+        mean = torch.stack([first, *others]).mean(0)
         return first.detach() + (mean - mean.detach())
 
-    def _one_draw(self, x: Tensor, precision: str) -> Tensor:
-        body, head = self._parts or (self.model.network, None)
-        x = self.model.normalize(x)
-        reduced = precision != "fp32"
-        with torch.autocast(self.device.type, DTYPES[precision]) if reduced else nullcontext():
-            output = body(x)
-        output = self.competing(output.float() if head is None else head(output.float()))
-        if self.ending is None:
+    def _one_draw(self, network: Function, x: Tensor) -> Tensor:
+        output, ending = self.competing(network(x).float()), self.probe.ending
+        if ending is None:
             return output
         # For a softmax this gives the logits up to a shift, which no loss notices.
-        odds = output / (1 - output).clamp(min=1e-8) if self.ending == "sigmoid" else output
+        odds = output / (1 - output).clamp(min=1e-8) if ending == "sigmoid" else output
         return odds.clamp(min=1e-37).log()
 
-    def __call__(self, x: Tensor, precision: str = "fp32", eager: bool = False) -> Tensor:
+    def __call__(self, x: Tensor, chosen: Pass | None = None, compiled: bool = False) -> Tensor:
+        """The logits of one batch, in fp32 unless another pass is `chosen`."""
+        chosen = chosen or self.chosen(False, x.requires_grad and torch.is_grad_enabled())
+        function = chosen.backend.compiled(chosen.logits) if compiled else chosen.logits
         self.forward_passes += len(x)
-        with self._blamed(x):
-            if eager or precision not in self.compiled:
-                return self.logits(x, precision)
-            padding = x.new_zeros(self.padded_size(len(x)) - len(x), *x.shape[1:])
-            torch.compiler.cudagraph_mark_step_begin()
-            # The next replay of a CUDA graph overwrites its outputs, hence the clone.
-            return self.compiled[precision](torch.cat([x, padding]), precision)[: len(x)].clone()
+        with blaming(self.model, x):
+            return chosen.backend.map(function, x, self.profile)
 
-    def can_go_apart(self, precision: str) -> bool:
-        """Only networks that we know are safe to run from several threads."""
-        is_plain_cpu = self.device.type == "cpu" and precision == "fp32" and not self.compiled
-        fills_the_cores = torch.get_num_threads() <= min(self.batch_size, MOST_THREADS)
-        return is_plain_cpu and self._is_heavy and self.is_known and fills_the_cores
-
-    def apart(self, x: Tensor) -> Tensor:
-        """fp32 logits, for which `gradient` computes only the `wanted` rows."""
-        self.forward_passes += len(x)
-        return RowByRow.apply(x, self.logits)
-
-    def verdicts(self, x: Tensor) -> Tensor:
-        """Eager fp32 logits for any number of images."""
-        with torch.no_grad():
-            return torch.cat([self(part, eager=True) for part in x.split(self.batch_size)])
+    @torch.no_grad()
+    def verdicts(self, x: Tensor, reduced: bool = False) -> Tensor:
+        """The logits of any number of images."""
+        chosen = self.chosen(reduced, gradient=False)
+        return torch.cat([self(part, chosen) for part in x.split(self.slots(reduced, False))])
 
     def gradient(self, loss: Tensor, x: Tensor, wanted: Tensor | None = None) -> Tensor:
-        self.backward_passes += len(x) if wanted is None else int(wanted.sum())
-        gradient = None
-        if loss.requires_grad:
-            with self._blamed(x):
-                scale = torch.full_like(loss, GRADIENT_SCALE) * (1 if wanted is None else wanted)
-                (gradient,) = torch.autograd.grad(loss, x, scale, allow_unused=True)
-        # A model that cuts its gradient off is reported like one whose gradient is zero.
-        return torch.zeros_like(x) if gradient is None else gradient / GRADIENT_SCALE
-
-    def padded_size(self, rows: int) -> int:
-        """Compiled code has fixed shapes: the full batch, and two smaller ones for the tail."""
-        return next(
-            n for n in (self.batch_size // 16, self.batch_size // 4, self.batch_size) if n >= rows
-        )
-
-    def stepping(self, step: Callable[..., Any], rows: int, precision: str) -> Callable[..., Any]:
-        """An attack's step, fused into a few kernels when the batch is full."""
-        if precision not in self.compiled or rows != self.batch_size:
-            return step
-        return _fused(step.__func__).__get__(step.__self__)  # type: ignore[attr-defined]
-
-
-@cache
-def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=False)
-
-
-@contextmanager
-def compiling(runners: Iterable[Runner], precision: str) -> Iterator[None]:
-    """Compile on first use, with CUDA graphs on a GPU."""
-    # Every attack, shape and model is one more version of the same few functions.
-    with torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096):
-        for runner in runners:
-            mode = "reduce-overhead" if runner.device.type == "cuda" else None
-            runner.compiled[precision] = torch.compile(runner.logits, dynamic=False, mode=mode)
-        yield
+        """Each row's gradient of its own loss. A CPU skips the rows that are not `wanted`."""
+        skips = wanted is not None and x.device.type == "cpu"
+        self.backward_passes += int(wanted.sum()) if skips else len(x)  # type: ignore[union-attr]
+        with blaming(self.model, x):
+            return input_gradient(loss, x, wanted)

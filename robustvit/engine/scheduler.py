@@ -1,135 +1,116 @@
-"""Keep a batch full: retire each image when it is finished, and give its row to the next."""
+"""Keep a batch full: retire each image when it is finished, and give its slot to the next."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor
 
 from robustvit.attacks.base import State, Stepper
-from robustvit.attacks.geometry import per_image
-from robustvit.attacks.losses import log_odds
-from robustvit.attacks.randomness import key_of
-from robustvit.engine.rows import (
-    BAD_GRADIENT,
-    BAD_OUTPUT,
-    OUT_OF_BOUNDS,
-    ZERO_GRADIENT,
-    Found,
-    Rows,
-    is_usable,
-)
+from robustvit.attacks.losses import margin
+from robustvit.engine.rows import Found, Rows
 from robustvit.engine.runner import Runner
+from robustvit.engine.slots import Slots
+from robustvit.engine.transitions import Transitions
 
 
 class Scheduler:
-    """Runs one stepper. With `to_the_end`, as for transfer, a success does not end a row."""
+    """Runs one stepper, in reduced precision if `reduced`. `to_the_end` is for transfer."""
 
-    def __init__(self, attack: Stepper, runner: Runner, precision: str, to_the_end: bool) -> None:
-        self.attack, self.runner, self.precision = attack, runner, precision
-        self.to_the_end = to_the_end
-        self.stops_early = attack.ends_at_success or not (to_the_end or attack.outlasts_success)
-        # Nobody asks what the surrogate makes of the final image.
-        self.skips_last_point = to_the_end and attack.returns_last
+    def __init__(self, attack: Stepper, runner: Runner, reduced: bool, to_the_end: bool) -> None:
+        self.attack, self.runner, self.to_the_end = attack, runner, to_the_end
+        self.chosen = runner.chosen(reduced, attack.uses_gradient)
+        self.backend, self.size = self.chosen.backend, runner.slots(reduced, attack.uses_gradient)
+        self.transitions = Transitions(attack, to_the_end, self.backend.is_reduced)
+        self._twin = self.transitions.for_compiling(runner.device) if runner.compiles else None
 
     def run(self, rows: Rows) -> Iterator[Found]:
-        waiting, state = rows.chosen, State()
-        while len(waiting) or state:
-            room = self.runner.batch_size - (len(state["row"]) if state else 0)
-            if room > 0 and len(waiting):
-                fresh, waiting = self.admit(rows, waiting[:room]), waiting[room:]
-                state = {k: torch.cat([state[k], v]) for k, v in fresh.items()} if state else fresh
-            else:
-                anyone_moves = bool((state["age"] < self.attack.last_age).any())
-                state = self.advance(state, self.attack.uses_gradient and anyone_moves)
-            finished = state["finished"].cpu()  # the host waits between steps, never inside one
-            if finished.any():
-                leaving, staying = (
-                    mask.nonzero()[:, 0].to(self.runner.device) for mask in (finished, ~finished)
-                )
-                yield self._retire(state, leaving)
-                state = (
-                    {key: value[staying] for key, value in state.items()} if len(staying) else {}
-                )
+        transitions = self.transitions
+        # A user's own code may jump where the libraries' layers are smooth.
+        check_all = not self.runner.profile.is_stock
 
-    def admit(self, rows: Rows, chosen: Tensor) -> State:
-        zeros = torch.zeros_like(chosen)
-        state = {
-            "row": chosen,
-            "clean": rows.clean[chosen],
-            "label": rows.label[chosen],
-            "key": rows.key[chosen] ^ key_of(self.attack.stream),
-            **dict.fromkeys(("age", "passes", "fault"), zeros),
-            **dict.fromkeys(("fooled", "finished", "had_gradient"), zeros.bool()),
-        }
-        state |= self.attack.init(state, rows.logits[chosen])
-        if not (self.stops_early or self.skips_last_point):
-            state["kept"] = state["clean"]
-        if self.attack.starts_clean and rows.gradient is not None:
-            logits = rows.logits[chosen]
-            loss = log_odds(logits, state["label"])
-            return self.move(self.judge(state, logits), loss, rows.gradient[chosen])
-        return state
+        def admit(which: slice) -> State:
+            return transitions.admit(rows, rows.chosen[which], check_all)
+
+        moves = self.attack.last_age > transitions.starts_moved(rows)
+        if transitions.skips_last_point and not moves:
+            for start in range(0, len(rows.chosen), self.size):
+                yield transitions.retire(admit(slice(start, start + self.size)))
+            return
+        doubted: list[State] = []
+        for found in self._work(admit, len(rows.chosen), moves, doubted):
+            yield found
+            if sum(len(state["row"]) for state in doubted) >= self.size:
+                yield from self._decide(doubted)
+        if doubted:
+            yield from self._decide(doubted)
+
+    def _decide(self, doubted: list[State]) -> Iterator[Found]:
+        """fp32 judges the doubted points, and goes on with the images that they do not finish."""
+        state = {name: torch.cat([part[name] for part in doubted]) for name in doubted[0]}
+        doubted.clear()
+        exact = Scheduler(self.attack, self.runner, False, self.to_the_end)
+        state, logits = exact.transitions.reopened(state), self.runner.verdicts(state["x"])
+        gap = margin(logits, state["label"])
+        self.runner.check_rounding(gap, state["rounded_margin"], state["band"])
+        judged = exact.transitions.observe(state, logits, gap)
+        done = judged["finished"]
+        yield exact.transitions.retire(judged)[done]
+        left = {name: value[~done] for name, value in state.items()}
+        yield from exact._work(
+            lambda which: {name: value[which] for name, value in left.items()},
+            len(left["row"]),
+            True,
+            [],
+        )
+
+    def _work(
+        self, admit: Callable[[slice], State], count: int, moves: bool, doubted: list[State]
+    ) -> Iterator[Found]:
+        """Run `count` images, of which `moves` says whether a new one has a step to take.
+
+        The lanes take turns. While the host reads and refills one, the device runs the other.
+        """
+        lanes: list[Slots] = []
+        started = 0
+        while started < count and len(lanes) < self.backend.lanes:
+            state = admit(slice(started, started := min(started + self.size, count)))
+            lanes.append(Slots(state, self.backend, self.advance, self.runner.profile.is_stock))
+            lanes[-1].step(self.attack.uses_gradient and moves)
+        while lanes:
+            slots = lanes.pop(0)
+            finished, in_doubt, unspent = slots.status()
+            if in_doubt.any():
+                doubted.append(slots.release(in_doubt, slots.state))
+            leaving = None
+            if finished.any():
+                leaving = slots.release(finished & ~in_doubt, self.transitions.retired_entries)
+            anyone_moves = bool((unspent & ~finished).any())
+            if room := min(int((~slots.live).sum()), count - started):
+                slots.fill(admit(slice(started, started := started + room)))
+                anyone_moves |= moves
+            slots.drop_idle()
+            if slots.live.any():
+                slots.step(self.attack.uses_gradient and anyone_moves)
+                lanes.append(slots)
+            if leaving:
+                yield self.transitions.retire(leaving)
 
     def advance(self, state: State, with_gradient: bool) -> State:
         """One model pass and one attack step for every row."""
-        apart = with_gradient and self.stops_early and self.runner.can_go_apart(self.precision)
         x = state["x"].detach().requires_grad_(with_gradient)
+        # Only the full batch is worth compiling.
+        twin = self._twin if len(x) == self.size else None
         with torch.set_grad_enabled(with_gradient):
-            shown = self.attack.view(x, state)
-            logits = self.runner.apart(shown) if apart else self.runner(shown, self.precision)
+            logits = self.runner(self.attack.view(x, state), self.chosen, compiled=bool(twin))
             loss = self.attack.loss(logits, state)
-        judge, move = (
-            self.runner.stepping(part, len(x), self.precision) for part in (self.judge, self.move)
+        observe, move = (
+            self.backend.compiled(part) if twin else part
+            for part in (Transitions.observe, Transitions.move)
         )
-        state = judge(state | {"passes": state["passes"] + 1}, logits.detach())
-        # On a CPU, looking costs nothing and may save the backward pass.
-        if self.runner.device.type == "cpu" and state["finished"].all():
+        state = observe(twin or self.transitions, state, logits.detach(), loss.detach())
+        if self.attack.uses_gradient and not with_gradient:  # every image was at its last point
             return state
-        wanted = ~state["finished"] if apart else None
-        gradient = self.runner.gradient(loss, x, wanted) if with_gradient else state["x"]
-        return move(state, loss.detach(), gradient)
-
-    def judge(self, state: State, logits: Tensor) -> State:
-        allowed = self.attack.allows(state["x"], state["clean"])
-        fault = torch.where(is_usable(logits), state["fault"], BAD_OUTPUT)
-        fault = torch.where(allowed, fault, OUT_OF_BOUNDS)
-        wrong = (logits.argmax(1) != state["label"]) & (fault == 0)
-        fooled = state["fooled"] | wrong
-        finished = (fault > 0) | (state["age"] >= self.attack.last_age)
-        if self.stops_early:
-            finished = finished | fooled
-        elif not self.to_the_end:
-            finished = finished | self.attack.is_satisfied(logits, state)
-        changes = {"fault": fault, "fooled": fooled, "finished": finished}
-        if "kept" in state:
-            replaces = per_image(wrong & self.attack.improves(state))
-            changes["kept"] = torch.where(replaces, state["x"], state["kept"])
-        return state | changes
-
-    def move(self, state: State, loss: Tensor, gradient: Tensor) -> State:
-        """Step the unfinished rows. A finished row keeps its point and its age."""
-        finished, fault, had_gradient = state["finished"], state["fault"], state["had_gradient"]
-        if self.attack.uses_gradient:
-            size = gradient.abs().flatten(1).amax(1)
-            fault = torch.where(finished | size.isfinite(), fault, BAD_GRADIENT)
-            had_gradient = had_gradient | (~finished & (size > 0))
-            finished = finished | (fault > 0)
-        changes = self.attack.step(state, loss, gradient)
-        changes["x"] = torch.where(per_image(finished), state["x"], changes["x"])
-        age = state["age"] + ~finished
-        if self.skips_last_point:
-            finished = finished | (age >= self.attack.last_age)
-        ours = {"age": age, "finished": finished, "fault": fault, "had_gradient": had_gradient}
-        return state | changes | ours
-
-    def _retire(self, state: State, leaving: Tensor) -> Found:
-        names = ("row", "clean", "fooled", "age", "passes", "fault", "had_gradient")
-        row, clean, fooled, age, passes, fault, had_gradient = (state[n][leaving] for n in names)
-        image = state.get("kept", state["x"])[leaving]
-        if not self.attack.returns_last:
-            image = torch.where(per_image(fooled), image, clean)
-        fault = torch.where(self.attack.allows(image, clean), fault, OUT_OF_BOUNDS)
-        if self.attack.uses_gradient:
-            blind = ~had_gradient & ~fooled & (fault == 0) & (age > 0)
-            fault = torch.where(blind, ZERO_GRADIENT, fault)
-        return Found(row, image, fooled, age, passes, fault)
+        # Without fixed shapes, looking costs nothing and may save the backward pass.
+        if not self.backend.has_fixed_shapes and state["finished"].all():
+            return state
+        gradient = self.runner.gradient(loss, x, ~state["finished"]) if with_gradient else x
+        return move(twin or self.transitions, state, loss.detach(), gradient)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from robustvit.data.image_set import ImageSet
-from robustvit.data.stream import chunks
+from robustvit.data.stream import chunks, uploaded
 from robustvit.engine.rows import is_correct, is_usable
 from robustvit.engine.runner import Runner
 
@@ -20,8 +20,9 @@ def top1_and_top5(
     """In percent."""
     first = among_five = 0
     everything = np.arange(len(images))
-    for rows, x in chunks(images, everything, runner.model.preprocessing, 4 * runner.batch_size):
-        logits, label = runner.verdicts(x.to(runner.device)).cpu(), torch.from_numpy(labels[rows])
+    geometry, device = runner.model.preprocessing, runner.device
+    for rows, x in chunks(images, everything, geometry, 4 * runner.batch_size, device=device):
+        logits, label = runner.verdicts(uploaded(x, device)).cpu(), torch.from_numpy(labels[rows])
         best = logits.topk(min(5, logits.shape[1])).indices
         first += int(is_correct(logits, label).sum())
         among_five += int(((best == label[:, None]).any(1) & is_usable(logits)).sum())

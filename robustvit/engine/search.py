@@ -17,10 +17,11 @@ from robustvit.engine.runner import Runner
 from robustvit.engine.scheduler import Scheduler
 from robustvit.engine.whole_batch import run_whole_batch
 
+# Seconds that a finished image waits for others. In a slow attack the next may be minutes away.
+PATIENCE = 1.0
 
-def search(
-    attack: Attack, runner: Runner, rows: Rows, precision: str = "fp32", transfer: bool = False
-) -> Iterator[Found]:
+
+def search(attack: Attack, runner: Runner, rows: Rows, transfer: bool = False) -> Iterator[Found]:
     """Yields each chosen image once, as soon as its verdict is final."""
     passes, fault = torch.zeros_like(rows.label), torch.zeros_like(rows.label)
     # A transfer attack that returns its last point perturbs an image even if it is already wrong.
@@ -34,7 +35,7 @@ def search(
     left, stages = rows.chosen[~skipped], attack.stages(len(runner.classes))
     for number, stage in enumerate(stages, 1):
         survivors = [left[:0]]
-        for found in _run(stage, runner, rows.only(left), precision, transfer):
+        for found in _run(stage, runner, rows.only(left), transfer):
             passes[found.row] += found.passes
             fault[found.row] = torch.maximum(fault[found.row], found.fault)
             # One stage's fault taints a survivor, but not another stage's verified success.
@@ -46,33 +47,33 @@ def search(
         left = torch.cat(survivors).sort().values
 
 
-def _run(
-    stage: Stage, runner: Runner, rows: Rows, precision: str, transfer: bool
-) -> Iterator[Found]:
+def _run(stage: Stage, runner: Runner, rows: Rows, transfer: bool) -> Iterator[Found]:
     if not len(rows.chosen):
         return
     if isinstance(stage, WholeBatch):
         for row in rows.chosen.split(runner.batch_size):
             yield run_whole_batch(stage, runner, rows.only(row), transfer)
-    elif precision == "fp32":  # the pass that finds a success is then its verification
-        yield from Scheduler(stage, runner, precision, transfer).run(rows)
+    elif is_reduced(stage, runner):
+        faulty = []
+        for found in _scheduled(stage, runner, rows, True, transfer):
+            faulty.append(found.row[found.fault > 0])
+            yield found[found.fault == 0]
+        # An overflow may be the precision's fault, so those images start over in fp32.
+        again = replace(rows, chosen=torch.cat(faulty), gradient=None)
+        yield from _scheduled(stage, runner, again, False, transfer)
     else:
-        yield from _verified(stage, runner, rows, precision, transfer)
+        yield from _scheduled(stage, runner, rows, False, transfer)
 
 
-def _verified(
-    stage: Stepper, runner: Runner, rows: Rows, precision: str, transfer: bool
+def is_reduced(attack: Attack, runner: Runner) -> bool:
+    """A smallest perturbation lies on the boundary, where fp32 would decide every step."""
+    is_exact = attack.finds_smallest or isinstance(attack, WholeBatch)
+    return not is_exact and runner.reduces(attack.uses_gradient)
+
+
+def _scheduled(
+    stage: Stepper, runner: Runner, rows: Rows, reduced: bool, transfer: bool
 ) -> Iterator[Found]:
-    """Search in reduced precision. Whatever fp32 disputes, or faults, starts over in fp32."""
-    scheduler, doubtful = Scheduler(stage, runner, precision, transfer), []
-    for found in regrouped(scheduler.run(rows), runner.batch_size):
-        doubt = found.fault > 0
-        worth_checking = found.fooled | stage.returns_last
-        if not scheduler.skips_last_point and worth_checking.any():
-            checked = found[worth_checking]
-            logits = runner.verdicts(checked.image)
-            wrong = logits.argmax(1) != rows.label[checked.row]
-            doubt[worth_checking] |= (wrong != checked.fooled) | ~is_usable(logits)
-        doubtful.append(found.row[doubt])
-        yield found[~doubt]
-    yield from Scheduler(stage, runner, "fp32", transfer).run(rows.only(torch.cat(doubtful)))
+    # In whole batches, because whoever reads a result makes a GPU's host wait.
+    stream = Scheduler(stage, runner, reduced, transfer).run(rows)
+    return regrouped(stream, runner.batch_size, PATIENCE)

@@ -22,9 +22,10 @@ from robustvit.models.attention import attends_to, logits_and_attention
 class Lent(nn.Module):
     """The model as another library sees it. It counts passes, and watches the gradients."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, reference: bool) -> None:
         super().__init__()
         self.runner, self.classes = runner, len(runner.classes)
+        self.chosen = runner.passes.reference if reference else None
         # Libraries look at a parameter to learn the device.
         self.anchor = nn.Parameter(torch.zeros((), device=runner.device), requires_grad=False)
         self.gradients: list[Tensor] = []
@@ -40,11 +41,11 @@ class Lent(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self._watched(x)
         # A model that cuts its gradient off gets a zero one, which is then reported.
-        return self.runner(x, eager=True) + 0 * x.flatten(1)[:, :1]
+        return self.runner(x, self.chosen) + 0 * x.flatten(1)[:, :1]
 
     def with_attention(self, x: Tensor, patch: tuple[int, int]) -> tuple[Tensor, list[Tensor]]:
         network = self.runner.model.network
-        if not (self.runner.is_known and attends_to(network, patch)):
+        if not (self.runner.profile.is_stock and attends_to(network, patch)):
             return self(x), []
         self.runner.forward_passes += len(x)
         logits, paid = logits_and_attention(network, self.runner.model.normalize(self._watched(x)))
@@ -59,7 +60,7 @@ class Lent(nn.Module):
 
 
 def run_whole_batch(attack: WholeBatch, runner: Runner, rows: Rows, transfer: bool) -> Found:
-    row, before, model = rows.chosen, runner.forward_passes, Lent(runner)
+    row, before, model = rows.chosen, runner.forward_passes, Lent(runner, attack.needs_reference)
     clean, label, key = rows.clean[row], rows.label[row], rows.key[row]
     # Such attacks draw from the global generators, and some reseed them.
     with private_generators(int(key[0]) % 2**32, runner.device), torch.enable_grad():

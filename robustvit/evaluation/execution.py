@@ -80,6 +80,8 @@ def execute(run: Run, progress: bool) -> Summary:
         with suppress(RobustvitError):  # a full disk must not hide what went wrong first
             report()
         raise
+    if run.cache_hits:
+        log.info("%s crafted images came from the cache.", f"{run.cache_hits:,}")
     summary = report()
     if run.unreadable:
         _stop_for_unreadable(run)

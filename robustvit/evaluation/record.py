@@ -35,7 +35,6 @@ def describe_run(
     suite: Suite,
     cells: Sequence[Cell],
     seed: int,
-    precision: str,
 ) -> Manifest:
     described = {CLEAN: _CLEAN_CELL} | {cell.id: _describe_cell(cell, suite) for cell in cells}
     libraries = {name: version(name) for name in ("torch", "timm", "pillow", "pyautoattack")}
@@ -50,7 +49,7 @@ def describe_run(
             "unlabelled": not images.labelled,
         },
         "seed": seed,
-        "precision": precision,
+        "precision": "fp32",
         "targets": {runner.model.name: _describe_model(runner, images) for runner in targets},
         "surrogates": {runner.model.name: _describe_model(runner, images) for runner in surrogates},
         "cells": described,
@@ -98,7 +97,7 @@ def _describe_model(runner: Runner, images: ImageSet) -> dict[str, Any]:
     return {
         "description": model.description,
         "weights": model.weights_hash(),
-        "signature": runner.signature if runner.draws == 1 else [0.0],
+        "signature": runner.probe.signature,
         "preprocessing": asdict(model.preprocessing),
         "input": str(model.preprocessing),
         "classes": len(runner.classes),
@@ -109,9 +108,9 @@ def _describe_model(runner: Runner, images: ImageSet) -> dict[str, Any]:
         "labels": digest(labels, kept) if kept else digest(labels),
         "class_names": {at: readable_name(runner.classes[at]) for at in sorted(set(labels))},
         "probe": {
-            "draws": runner.draws,
-            "ending": runner.ending,
-            "logit_range": runner.logit_range,
+            "draws": runner.probe.draws,
+            "ending": runner.probe.ending,
+            "logit_range": runner.probe.logit_range,
         },
     }
 
@@ -131,7 +130,7 @@ def _notes(
     for attack, runner in product((cell.attack for cell in cells), targets):
         if isinstance(attack, PatchFool):
             patch = attack.patch_of(runner.model.preprocessing.size)
-            has_attention = runner.is_known and attends_to(runner.model.network, patch)
+            has_attention = runner.profile.is_stock and attends_to(runner.model.network, patch)
             how = "by its attention" if has_attention else "by the gradient, for want of attention"
             size = f"{patch[0]}×{patch[1]} pixels"
             notes.append(f"Patch-Fool rewrote {size} for {runner.model.name}, chosen {how}.")

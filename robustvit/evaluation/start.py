@@ -14,15 +14,17 @@ from robustvit.data.checking import checked, identities
 from robustvit.data.sources import Source
 from robustvit.devices import choose_device, measuring_on, private_generators, rank_and_world
 from robustvit.engine.chance import check_accuracy
+from robustvit.engine.crafted import CraftedCache
 from robustvit.engine.estimate import describe_plan, repays_compiling
 from robustvit.engine.export import Export
 from robustvit.engine.plan import plan
-from robustvit.engine.precision import choose_precision
+from robustvit.engine.precision import check_precision
 from robustvit.engine.run import Run
-from robustvit.engine.runner import Runner, borrowed, compiling
+from robustvit.engine.runner import Runner, borrowed
 from robustvit.engine.suite import read_suites
 from robustvit.errors import RobustvitError
 from robustvit.evaluation.execution import execute, prepare_export, take_over
+from robustvit.evaluation.precision import settle_precision
 from robustvit.evaluation.record import default_folder, describe_run, stopped_siblings
 from robustvit.evaluation.subject import choose_images, cropped, fitted_to_dataset
 from robustvit.evaluation.surrogates import (
@@ -30,11 +32,13 @@ from robustvit.evaluation.surrogates import (
     check_surrogates,
     choose_surrogates,
 )
+from robustvit.image_cache import ImageCache
 from robustvit.models.classifier import Classifier
 from robustvit.models.description import describe
 from robustvit.models.loading import Model, load_all
 from robustvit.results.comparison import parse_groups
 from robustvit.results.folder import checked_against, writing_to
+from robustvit.results.manifest import Manifest
 from robustvit.results.outcomes import Ledger
 from robustvit.results.reuse import obstacle, write_image_list
 from robustvit.results.summary import Summary
@@ -65,6 +69,7 @@ def evaluate(
     device: str | torch.device | None = None,
     precision: str = "auto",
     compile: bool | None = None,
+    cache: bool = True,
     out: str | Path | None = None,
     reuse: str | Path | None = None,
     save_adversarial: str | Path | None = None,
@@ -81,6 +86,8 @@ def evaluate(
     for name, value in (("limit", limit), ("batch-size", batch_size)):
         if value is not None and not (isinstance(value, Integral) and value > 0):
             raise RobustvitError(f"--{name} must be a whole number, 1 or more")
+    check_precision(precision)
+    store = ImageCache() if cache else None
     suites = read_suites(several(suite), _split_at_commas(eps))
     where = choose_device(device)
     models, named_surrogates = several(model), several(surrogates)
@@ -131,12 +138,19 @@ def evaluate(
         # A surrogate that guesses would make every target look robust.
         check_accuracy(crafters.values(), images, allow_chance or dry_run)
 
-        precision = choose_precision(precision, where, len(images))
         manifest = describe_run(
-            images, len(available), targets, list(crafters.values()), suites, cells, seed, precision
+            images, len(available), targets, list(crafters.values()), suites, cells, seed
         )
         manifest["groups"] = parse_groups(several(groups), list(manifest["targets"]))
-        folder = Path(out or default_folder(suites, manifest, reusable))
+
+        def folder_for(described: Manifest) -> Path:
+            return Path(out or default_folder(suites, described, reusable))
+
+        runners = [*targets, *crafters.values()]
+        precision = manifest["precision"] = settle_precision(
+            precision, runners, manifest, folder_for, reuse
+        )
+        folder = folder_for(manifest)
         if reuse and (reason := obstacle(Path(reuse), manifest)):
             raise RobustvitError(f"--reuse {reuse} holds a run with {reason}")
         if dry_run:
@@ -157,9 +171,16 @@ def evaluate(
 
         export = Export(Path(save_adversarial), images) if save_adversarial else None
         # A saved image belongs to one cell, so cells do not share a run then.
-        run = Run(
-            images, targets, crafters, plan(cells, nest=not export), ledger, seed, precision, export
-        )
+        jobs = plan(cells, nest=not export)
+        # Nor can a hash vouch for a user's own code in memory, or for a random model.
+        in_memory = any(isinstance(given, nn.Module) for given in named_surrogates)
+        steady = [
+            runner
+            for runner in crafters.values()
+            if runner.probe.draws == 1 and (runner.profile.is_stock or not in_memory)
+        ]
+        crafted = CraftedCache(store, steady) if store and store.cap else None
+        run = Run(images, targets, crafters, jobs, ledger, seed, export, crafted)
         if export:
             prepare_export(export, run, manifest, dry_run)
         if dry_run:
@@ -168,7 +189,11 @@ def evaluate(
         siblings = stopped_siblings(folder, manifest) if reusable and not out else []
         take_over([Path(reuse)] if reuse else siblings, run, manifest)
         if repays_compiling(run) if compile is None else compile:
-            stack.enter_context(compiling(run.runners, precision))
+            # Every attack and model is one more version of the same few functions.
+            limits = {"recompile_limit": 1024, "accumulated_recompile_limit": 4096}
+            stack.enter_context(torch._dynamo.config.patch(limits))
+            for runner in runners:
+                runner.start_compiling()
         return execute(run, progress)
 
 

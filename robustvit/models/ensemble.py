@@ -1,6 +1,7 @@
 """Several surrogates as one: the mean of their logits, each on its own kind of input."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +16,18 @@ ENSEMBLE = "ensemble"
 class MeanLogits(nn.Module):
     def __init__(self, members: Sequence[Classifier]) -> None:
         super().__init__()
-        self.members = nn.ModuleList(members)
-        self.sizes = [member.preprocessing.size for member in members]
+        self.members: Any = nn.ModuleList(members)
 
     def forward(self, x: Tensor) -> Tensor:
-        pairs = zip(self.members, self.sizes, strict=True)
-        return torch.stack([member(resized(x, size)) for member, size in pairs]).mean(0)
+        return self.mean_of([member.network for member in self.members], x)
+
+    def mean_of(self, networks: Sequence[Callable[[Tensor], Tensor]], x: Tensor) -> Tensor:
+        """With `networks` standing in for the members' own."""
+        logits = [
+            network(member.normalize(resized(x, member.preprocessing.size)))
+            for member, network in zip(self.members, networks, strict=True)
+        ]
+        return torch.stack(logits).mean(0)
 
 
 def ensemble_of(members: Sequence[Classifier], target: Preprocessing) -> Classifier:

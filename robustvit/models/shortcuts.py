@@ -1,29 +1,67 @@
 """Cheaper ways to compute the same logits, for architectures that we know."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from timm.layers import Attention
-from timm.models.resnet import ResNet
-from timm.models.swin_transformer import SwinTransformer
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 from torch.fx.experimental.optimization import fuse
 
+from robustvit.models.ensemble import MeanLogits
+
 Function = Callable[[Tensor], Tensor]
+STOCK_PACKAGES = (
+    *("torch.nn.modules.", "timm.models.", "timm.layers."),
+    *("torchvision.models.", "torchvision.ops.", "robustvit.models."),
+)
 
 
-def body_and_head(network: Any) -> tuple[Function, Function] | None:
-    """The network in two parts, so that the head can stay in fp32. None if it is unknown."""
-    if any(map(_is_altered, network.modules())):
-        return None
-    if type(network) in (VisionTransformer, SwinTransformer):
-        return partial(features, network), network.forward_head
-    if type(network) is ResNet:
-        return _folded_resnet(network), network.forward_head
-    return None
+def is_stock(network: nn.Module) -> bool:
+    """Built only of the libraries' own layers, unaltered, so its passes have no side effects."""
+    return not any(map(_is_altered, network.modules())) and all(
+        type(part).__module__.startswith(STOCK_PACKAGES)
+        and getattr(type(part).forward, "__module__", "").startswith(STOCK_PACKAGES)
+        for part in network.modules()
+    )
+
+
+@dataclass(frozen=True)
+class VitShortcut:
+    vit: Any
+    # What all tokens go through. A back end may put something faster in their place.
+    whole_blocks: Sequence[Function]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        found = features_of_patches(self.vit, self.vit.patch_embed(x), self.whole_blocks)
+        return self.vit.forward_head(found)
+
+
+@dataclass(frozen=True)
+class EnsembleShortcut:
+    ensemble: MeanLogits
+    networks: Sequence[Function]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.ensemble.mean_of(self.networks, x)
+
+
+def shortcut(network: Any) -> Function:
+    """A cheaper function with a frozen network's outputs, or else the network itself."""
+    if type(network) is MeanLogits:
+        return EnsembleShortcut(network, [shortcut(member.network) for member in network.members])
+    if type(network) is VisionTransformer and not any(map(_is_altered, network.modules())):
+        return VitShortcut(network, _whole_blocks(network))
+    if is_stock(network) and any(
+        type(part) in (nn.BatchNorm2d, nn.ReLU) for part in network.modules()
+    ):
+        with suppress(Exception):  # tracing fails in many ways on layers that look at their input
+            # Each BatchNorm folds into a copy of its convolution. The wrapper takes fx's writes.
+            return fuse(nn.Sequential(network).eval(), inplace=True).requires_grad_(False)
+    return network
 
 
 def _is_altered(module: nn.Module) -> bool:
@@ -31,17 +69,23 @@ def _is_altered(module: nn.Module) -> bool:
     return any(hooks) or any(name.startswith("forward") for name in vars(module))
 
 
-def _reads_class_token_only(vit: Any) -> bool:
-    last = vit.blocks[-1]
+def has_plain_attention(block: Any) -> bool:
     return (
-        vit.global_pool == "token"
-        and vit.attn_pool is None
-        and type(last) is Block
-        and type(last.attn) is Attention
-        and type(last.attn.qkv) is nn.Linear
-        and type(last.attn.q_norm) is type(last.attn.k_norm) is nn.Identity
-        and getattr(last.attn, "gate", None) is None
+        type(block) is Block
+        and type(block.attn) is Attention
+        and type(block.attn.qkv) is nn.Linear
+        and type(block.attn.q_norm) is type(block.attn.k_norm) is nn.Identity
+        and getattr(block.attn, "gate", None) is None
     )
+
+
+def _reads_class_token_only(vit: Any) -> bool:
+    is_token = vit.global_pool == "token" and vit.attn_pool is None
+    return is_token and has_plain_attention(vit.blocks[-1])
+
+
+def _whole_blocks(vit: Any) -> list[Any]:
+    return list(vit.blocks)[: -1 if _reads_class_token_only(vit) else None]
 
 
 def features(network: Any, x: Tensor) -> Tensor:
@@ -51,14 +95,15 @@ def features(network: Any, x: Tensor) -> Tensor:
     return network.forward_features(x)
 
 
-def features_of_patches(vit: Any, patches: Tensor) -> Tensor:
+def features_of_patches(
+    vit: Any, patches: Tensor, whole_blocks: Sequence[Function] | None = None
+) -> Tensor:
     tokens = vit.norm_pre(vit.patch_drop(vit._pos_embed(patches)))
-    *earlier, last = vit.blocks
-    for block in earlier:
+    for block in _whole_blocks(vit) if whole_blocks is None else whole_blocks:
         tokens = block(tokens)
     if _reads_class_token_only(vit):
-        return vit.norm(_class_token_through(last, tokens))
-    return vit.norm(last(tokens))
+        tokens = _class_token_through(vit.blocks[-1], tokens)
+    return vit.norm(tokens)
 
 
 def _class_token_through(block: Any, tokens: Tensor) -> Tensor:
@@ -79,15 +124,3 @@ def _class_token_through(block: Any, tokens: Tensor) -> Tensor:
     mixed = attention.proj(attention.norm(mixed.flatten(1)[:, None]))
     token = tokens[:, :1] + block.drop_path1(block.ls1(mixed))
     return token + block.drop_path2(block.ls2(block.mlp(block.norm2(token))))
-
-
-def _folded_resnet(resnet: Any) -> Function:
-    """A copy with each BatchNorm folded into its convolution, laid out channels last."""
-    stages = ("conv1", "bn1", "act1", "maxpool", "layer1", "layer2", "layer3", "layer4")
-    body = nn.Sequential(*(getattr(resnet, name) for name in stages))
-    try:
-        body = fuse(body)  # type: ignore[assignment]
-    except (torch.fx.proxy.TraceError, TypeError):  # some variants' layers cannot be traced
-        return resnet.forward_features
-    body.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return lambda x: body(x.contiguous(memory_format=torch.channels_last))

@@ -76,8 +76,9 @@ def method(summary: Summary) -> list[str]:
     else:
         total = sum(row.n for row in summary.rows if row.norm)
         lines.append(
-            f"{reduced} of {total} outcomes were searched in {manifest['precision']}, after a "
-            "trial against fp32, and the rest in fp32. Every success was verified in fp32."
+            f"{reduced} of {total} outcomes were searched in reduced precision "
+            f"({manifest['precision']}), and the rest in fp32. Points within the rounding error "
+            "of the boundary were decided in fp32."
         )
     return lines + _attack_lines(cells)
 

@@ -113,6 +113,10 @@ class Summary:
         for folder in folders[1:]:
             other = read_manifest(folder)
             renamed.append(tell_targets_apart(self.manifest, other, folder))
+            # Each outcome records its own precision, and the default differs between machines.
+            if self.manifest["precision"] == "fp32":
+                self.manifest["precision"] = other["precision"]
+            other["precision"] = self.manifest["precision"]
             if reason := conflict(other, self.manifest):
                 raise RobustvitError(f"{folder} cannot join this report: it has {reason}")
             self.manifest = joined(self.manifest, other)

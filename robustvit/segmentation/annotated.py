@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, ImageOps
 from robustvit.data.checking import checked, content_hash
 from robustvit.data.decoding import FORMATS, MOST_PIXELS, decode
 from robustvit.data.folders import FileReader, list_images, subfolders
-from robustvit.data.image_set import ImageSet, Unreadable
+from robustvit.data.image_set import ImageSet, Raw, Unreadable
 from robustvit.data.label_spaces import placeholders
 from robustvit.data.splits import SPLIT_OF
 from robustvit.errors import RobustvitError, first_line, some_of
@@ -53,9 +53,9 @@ class AnnotatedImages(ImageSet):
         return picture, np.where(counted, numbers - base, IGNORED).astype(np.uint8)
 
     def checked(self, skip_unreadable: bool) -> "AnnotatedImages":
-        def examine(index: int) -> int:
+        def examine(index: int, raw: Raw) -> int:
             self.example(index)
-            return content_hash(self.read(index))
+            return content_hash(raw)
 
         return checked(self, skip_unreadable, examine)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from robustvit.devices import choose_device, is_out_of_memory, private_generators
+from robustvit.devices import choose_device, fp32_products, is_out_of_memory, private_generators
 from robustvit.errors import RobustvitError, some_of
 from robustvit.models.checkpoint import Checkpoint
 from robustvit.results.statistics import accuracy_text
@@ -85,7 +85,9 @@ def fit(
         _announce(plan, checkpoint, where)
 
         feed = plan.feed()
-        machine = tune(feed, where, precision, compile, micro_batch, workers)
+        parameters = sum(weight.numel() for weight in plan.objective.parameters())
+        machine = tune(feed, parameters, where, precision, compile, micro_batch, workers)
+        stack.enter_context(fp32_products(tf32=machine.tf32))
         try:
             learner = Learner(plan.objective, ranks, feed, machine)
             checkpoint = Loop(learner, plan.data, checkpoint, out).run(progress, tensorboard)

@@ -53,9 +53,6 @@ class Learner:
             steps, parts, self.machine.workers, self.ranks.device.type == "cuda"
         )
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.ranks.device.type, torch.bfloat16, enabled=self.machine.bf16)
-
     def _pieces(
         self, step: int, stream: Iterator[Batch]
     ) -> Iterator[tuple[tuple[Any, ...], float, bool]]:
@@ -64,7 +61,7 @@ class Learner:
         def prepared() -> tuple[Any, ...]:
             batch, seed = next(stream), self.batches.seed
             self._seed_dropout(int(batch.key[0]))
-            with self._autocast():
+            with self.machine.backend.training():
                 progress = (step + 1) / self.batches.steps
                 return self.objective.prepare(
                     batch.to(self.ranks.device), key_of(seed, step), progress
@@ -93,7 +90,7 @@ class Learner:
         sums: Measures = {}
         for inputs, share, is_last in self._pieces(step, stream):
             with nullcontext() if is_last or self.ranks.world == 1 else self._shared.no_sync():
-                with self._autocast():
+                with self.machine.backend.training():
                     measures = self._forward(*inputs)
                 (measures["loss"] * share * self.ranks.world).backward()  # DDP takes the mean
             for name, value in measures.items():

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from filelock import FileLock
+from torch import Tensor
 
+from robustvit.backends import tuned_backend
+from robustvit.backends.profile import profiling
 from robustvit.data.checking import checked, fingerprint
 from robustvit.data.image_set import ImageSet
 from robustvit.data.sources import Source
@@ -111,11 +114,18 @@ def _fit_head(start: Any, images: ImageSet, device: torch.device, path: Path) ->
 
     model = start.model.to(device).eval()
     network, head = model.network, model.network.get_classifier()
+
+    def pooled_features(x: Tensor) -> Tensor:
+        return network.forward_head(network.forward_features(model.normalize(x)), True)
+
     with torch.no_grad():
+        image = torch.zeros(1, model.preprocessing.channels, *model.preprocessing.size).to(device)
+        with profiling(network, image) as profile:
+            network(image)
+        backend = tuned_backend(device)(device)
+        features = backend.prepare(pooled_features, profile)
         pooled = [
-            network.forward_head(
-                network.forward_features(model.normalize(x.to(device))), True
-            ).cpu()
+            backend.map(features, x.to(device), profile).cpu()
             for _, x in chunks(images, np.arange(len(images)), model.preprocessing, 16)
         ]
         fitted = LogisticRegression(max_iter=1000).fit(torch.cat(pooled).numpy(), images.targets)

@@ -1,0 +1,101 @@
+"""The CUDA path: fixed shapes, two batches in flight, compiled passes and CUDA graphs."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from robustvit.backends.base import Backend
+from robustvit.backends.layers import Layers
+from robustvit.backends.profile import Profile
+from robustvit.models.shortcuts import Function
+
+# Recording costs a few steps' time, so only a batch that has lasted this long is recorded.
+STEPS_BEFORE_RECORDING = 8
+_recorded: WeakSet[Any] = WeakSet()
+
+
+class Cuda(Backend):
+    """All but its graphs and pinned memory also runs on a CPU, where the tests count its work."""
+
+    lanes = 2
+    has_fixed_shapes = True
+
+    def __init__(self, device: torch.device, precision: str = "fp32") -> None:
+        super().__init__(device, precision)
+        self._on_gpu = device.type == "cuda"
+        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+    @classmethod
+    def fast_precision(cls, device: torch.device, training: bool = False) -> str:
+        if device.type != "cuda":
+            return "fp32"
+        if not training:
+            return "fp16"  # it rounds eight times as finely as bf16
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+
+    def prepare(self, network: Function, profile: Profile) -> Function:
+        layers = Layers(self.dtype, profile)
+
+        def run(x: Tensor) -> Tensor:
+            if profile.is_stock:  # tensor cores convolve in this layout
+                x = x.contiguous(memory_format=torch.channels_last)
+            with self._autocast(), layers:
+                return network(x)
+
+        return run
+
+    def training(self) -> Any:
+        return self._autocast()
+
+    def batch_factor(self, gradient: bool) -> int:
+        # Without a gradient, only a layer or two of activations are alive at once.
+        return (2 if self.is_reduced else 1) * (1 if gradient else 4)
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if function not in self._compiled:
+            self._compiled[function] = torch.compile(function, dynamic=False)
+        return self._compiled[function]
+
+    def replayed(self, step: Callable[[], None]) -> Callable[[], None]:
+        if not self._on_gpu:
+            return step
+        calls, graph = count(), torch.cuda.CUDAGraph()
+
+        def run() -> None:
+            if (number := next(calls)) < STEPS_BEFORE_RECORDING:
+                return step()
+            if number == STEPS_BEFORE_RECORDING:
+                # Graphs run one at a time and leave nothing behind, so they can share memory.
+                other = next(iter(_recorded), None)
+                pool = other.pool() if other else None
+                # Recording runs nothing. Another thread may be pinning the next images meanwhile.
+                with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+                    step()
+                _recorded.add(graph)
+            return graph.replay()
+
+        return run
+
+    def download(self, values: Tensor) -> Callable[[], Tensor]:
+        if not self._on_gpu:
+            return super().download(values)
+        copy, done = values.to("cpu", non_blocking=True), torch.cuda.Event()
+        done.record()
+
+        def wait() -> Tensor:
+            done.synchronize()
+            return copy
+
+        return wait
+
+    def upload(self, values: Tensor) -> Tensor:
+        return values.pin_memory().to(self.device, non_blocking=True) if self._on_gpu else values
+
+    def _room_for_activations(self) -> int:
+        if not self._on_gpu:
+            return super()._room_for_activations()
+        return torch.cuda.mem_get_info(self.device)[0] // 3

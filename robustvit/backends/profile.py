@@ -1,0 +1,70 @@
+"""What one pass on one image shows about a model's size and shape."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from robustvit.models.shortcuts import is_stock
+
+
+@dataclass(eq=False)
+class Profile:
+    # Safe to run from several threads, and to record as a CUDA graph.
+    is_stock: bool
+    # The network's own tensors. Any other weight is computed anew in each pass.
+    weights: dict[int, Tensor]
+    activation_bytes: int
+    flops: int = 0
+    # The weights of the layers that read the pixels, and of those that give the logits.
+    stems: list[Tensor] = field(default_factory=list)
+    heads: list[Tensor] = field(default_factory=list)
+
+    def stays_exact(self, weight: Tensor, dtype: torch.dtype) -> bool:
+        """Rounded logits would move in steps, and bf16 cannot tell one pixel level from the next."""
+        if dtype == torch.bfloat16 and any(weight.shape == stem.shape for stem in self.stems):
+            return True  # by shape, since folding a BatchNorm makes a new weight
+        return any(weight is head for head in self.heads)
+
+
+class _LayerCalls(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.calls: list[tuple[Tensor, tuple[int, ...]]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if func is F.linear or func is F.conv2d:
+            self.calls.append((args[1] if len(args) > 1 else kwargs["weight"], output.shape))
+        return output
+
+
+@contextmanager
+def profiling(network: nn.Module, image: Tensor) -> Iterator[Profile]:
+    """Fills the profile in from the block, which runs `network` once on `image`."""
+    weights = {id(weight): weight for weight in (*network.parameters(), *network.buffers())}
+    # An attack keeps about eight tensors of an image's size.
+    profile = Profile(is_stock(network), weights, activation_bytes=8 * image.nbytes)
+
+    def measure(module: nn.Module, inputs: object, output: object) -> None:
+        is_layer = next(module.children(), None) is None
+        if (
+            is_layer
+            and isinstance(output, Tensor)
+            and type(module) not in (nn.Identity, nn.Dropout)
+        ):
+            profile.activation_bytes += output.nbytes
+
+    with nn.modules.module.register_module_forward_hook(measure), _LayerCalls() as layers:
+        yield profile
+    for weight, shape in layers.calls:
+        profile.flops += 2 * weight.shape[1:].numel() * shape.numel()  # type: ignore[attr-defined]
+    profile.stems = [weight for weight, _ in layers.calls if weight.shape[1] == image.shape[1]]
+    profile.stems += [weight for weight, _ in layers.calls[:1]]
+    # A distilled model or an ensemble has several heads, all of the last one's shape.
+    last = layers.calls[-1][1] if layers.calls else ()
+    profile.heads = [weight for weight, shape in layers.calls if shape == last]

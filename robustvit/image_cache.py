@@ -1,0 +1,183 @@
+"""The cache of crafted images on disk: immutable Parquet shards, on one shelf for each attack.
+
+Nothing here is needed for a result. A shard that is missing or damaged is crafted again.
+"""
+
+import logging
+import math
+import os
+import shutil
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock
+
+from robustvit.errors import RobustvitError, first_line
+from robustvit.files import cache_folder, replacing, write_text
+
+log = logging.getLogger(__name__)
+CAP_VARIABLE, DEFAULT_CAP_GB = "ROBUSTVIT_CACHE_GB", 10
+MIN_FREE_BYTES = 2 * 10**9
+# Room is made for this share of the cap at a time, so that few writes have to list the cache.
+ROOM_SHARE = 0.01
+TITLE = "title.txt"
+
+
+def size_cap() -> int:
+    """In bytes. 0 turns the cache off."""
+    text = os.environ.get(CAP_VARIABLE) or str(DEFAULT_CAP_GB)
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return int(float(text) * 1e9)
+    raise RobustvitError(f"${CAP_VARIABLE} is {text}; it must be a number of gigabytes, 0 or more")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One shelf, as `robustvit cache` lists it."""
+
+    title: str
+    images: int
+    size: int
+    last_used: float
+
+
+class ImageCache:
+    def __init__(self) -> None:
+        self.folder, self.cap = (cache_folder() / "crafted").absolute(), size_cap()
+        self._shelves: dict[str, Shelf] = {}
+        # File times come from a clock that ticks coarsely.
+        self._opened = time.time() - 0.05
+        self._room, self._accepts = 0, True
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def shelf(self, name: str, title: str) -> "Shelf":
+        if name not in self._shelves:
+            self._shelves[name] = Shelf(self, self.folder / name, title)
+        return self._shelves[name]
+
+    def entries(self) -> list[Entry]:
+        """The most recently used first."""
+        found = []
+        for title in self.folder.glob(f"*/{TITLE}"):
+            with suppress(OSError):
+                if files := _files(title.parent, "*.parquet"):
+                    images = len(Shelf(self, title.parent, "").places)
+                    size = sum(size for _, size, _ in files)
+                    found.append(Entry(title.read_text("utf-8"), images, size, max(files)[0]))
+        return sorted(found, key=lambda entry: -entry.last_used)
+
+    def clear(self) -> int:
+        """Returns the bytes freed. A run that is going on crafts again what it loses."""
+        size = sum(size for _, size, _ in _files(self.folder, "*/*"))
+        for shelf in self.folder.glob("*/"):
+            shutil.rmtree(shelf)
+        return size
+
+    def write(self, path: Path, table: pa.Table, title: str) -> None:
+        """In the background, while the next images are crafted."""
+        self.wait()
+        if self._accepts:
+            self._writing = self._writer.submit(self._write, path, table, title)
+
+    def wait(self) -> None:
+        if self._writing:
+            self._writing.result()
+
+    def _write(self, path: Path, table: pa.Table, title: str) -> None:
+        """If there is room. A cache that cannot be written costs a later run only time."""
+        packed = pa.BufferOutputStream()
+        plain = {"use_dictionary": False, "write_statistics": False, "write_batch_size": 1}
+        pq.write_table(table, packed, compression="zstd", write_page_checksum=True, **plain)
+        content = packed.getvalue()
+        try:
+            if self._room < len(content):
+                self._room = self._make_room(len(content))
+            self._room -= len(content)
+            if not path.with_name(TITLE).exists():
+                write_text(path.with_name(TITLE), title)
+            with replacing(path) as stream:
+                stream.write(content)
+        except (OSError, RobustvitError) as error:
+            self._accepts = False
+            log.info("No more crafted images are cached: %s.", first_line(error))
+
+    def _make_room(self, needed: int) -> int:
+        """Remove the shards that were used longest ago, and what kills have left half written."""
+        wanted = max(needed, int(ROOM_SHARE * self.cap))
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder / ".lock"):
+            files = sorted(file for file in _files(self.folder, "*/*") if file[2].name != TITLE)
+            room = self.cap - sum(size for _, size, _ in files)
+            spare_disk = shutil.disk_usage(self.folder).free - MIN_FREE_BYTES
+            reason = (
+                f"${CAP_VARIABLE} is reached" if room < spare_disk else "the disk is nearly full"
+            )
+            room = min(room, spare_disk)
+            # A run that evicted its own images would leave the next run none to start with.
+            older = [(size, path) for used, size, path in files if used < self._opened]
+            if room + sum(size for size, _ in older) < needed:
+                raise RobustvitError(reason)
+            for size, path in older:
+                if room >= wanted:
+                    break
+                path.unlink(missing_ok=True)
+                room += size
+        return min(room, wanted)
+
+
+def _files(folder: Path, pattern: str) -> list[tuple[float, int, Path]]:
+    """When each was last used, and its size."""
+    found = []
+    for path in folder.glob(pattern):
+        with suppress(FileNotFoundError):  # another run has just removed it
+            status = path.stat()
+            found.append((status.st_mtime, status.st_size, path))
+    return found
+
+
+def _read(shard: Path, columns: list[str] | None = None) -> pa.Table | None:
+    try:
+        with pq.ParquetFile(shard, page_checksum_verification=True) as file:
+            return file.read(columns, use_threads=False)
+    except (pa.ArrowException, OSError):
+        return None
+
+
+class Shelf:
+    """The images of one surrogate and one attack, by key, as they were when the run began."""
+
+    def __init__(self, cache: ImageCache, folder: Path, title: str) -> None:
+        self.cache, self.folder, self.title = cache, folder, title
+        self.places: dict[bytes, tuple[Path, int]] = {}
+        # Oldest first, so that a shard that was crafted again outranks its damaged original.
+        for _, _, shard in sorted(_files(folder, "*.parquet")):
+            if table := _read(shard, ["key"]):
+                self.places |= {key: (shard, at) for at, key in enumerate(table["key"].to_pylist())}
+
+    def add(self, keys: Sequence[bytes], columns: Mapping[str, Any]) -> None:
+        table = pa.table({"key": keys, **columns})
+        self.cache.write(self.folder / f"{uuid.uuid4().hex}.parquet", table, self.title)
+
+    def find(self, keys: Sequence[bytes]) -> Iterator[tuple[list[int], pa.Table]]:
+        """Shard by shard: the positions in `keys` that it has, and their rows."""
+        by_shard: dict[Path, dict[int, int]] = defaultdict(dict)
+        for position, key in enumerate(keys):
+            if key in self.places:
+                shard, row = self.places[key]
+                by_shard[shard][position] = row
+        for shard, rows in by_shard.items():
+            if table := _read(shard):
+                with suppress(OSError):  # a cache that is read-only still serves
+                    os.utime(shard)
+                yield list(rows), table.take(list(rows.values()))
