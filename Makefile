@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test install
+.PHONY: demo test install gpu-check
 
 demo: .venv/.installed
 	$(BIN)/robustvit demo
@@ -13,6 +13,20 @@ test: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 install: .venv/.installed
+
+# Offline, in the active environment. TARGET and SURROGATES may be local weights: FILE::arch=NAME.
+TARGET ?= deit-small
+SURROGATES ?= vit-small resnet50
+gpu-check: export HF_HUB_OFFLINE = 1
+gpu-check: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
+gpu-check:
+	@test -d "$(DATA)" || { echo "Give labelled photographs: make gpu-check DATA=DIR"; exit 1; }
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("No CUDA device.")'
+	timeout 180 $(PYTHON) -m pytest -q -m gpu tests/backends
+	timeout 40 $(PYTHON) benchmarks/training_step.py --no-compile
+	timeout 250 $(PYTHON) benchmarks/versus_peers.py --data $(DATA) --target $(TARGET) --minutes 3 \
+		--suite whitebox --suite blackbox-query --suite blackbox-transfer --photographs 64 \
+		$(addprefix --surrogate ,$(SURROGATES))
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

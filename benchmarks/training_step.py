@@ -2,8 +2,9 @@
 
     python benchmarks/training_step.py [--data imagenet-folders]
 
-The three take turns, and each one's median counts. On a GPU the bare loop is eager bf16 and ours
-is compiled. With --data it also times the loader with ImageNet's augmentation.
+The three take turns, and each one's median counts. Where the device has bf16, the bare loop also
+runs under autocast. On a GPU ours is compiled, unless --no-compile says otherwise.
+With --data it also times the loader with ImageNet's augmentation.
 """
 
 import os
@@ -17,13 +18,14 @@ import torch.nn.functional as F
 from common import hardware, print_table, seconds
 from torch.utils.data import TensorDataset
 
+from robustvit.backends import tuned_backend
 from robustvit.data.label_spaces import imagenet_classes
 from robustvit.data.preprocessing import Preprocessing
 from robustvit.data.sources import Source
 from robustvit.devices import choose_device
 from robustvit.training.batches import Batches
 from robustvit.training.feed import Batch
-from robustvit.training.machine import Machine
+from robustvit.training.machine import tune
 from robustvit.training.networks import starting_point
 from robustvit.training.objectives import make_objective
 from robustvit.training.ranks import Ranks
@@ -31,12 +33,12 @@ from robustvit.training.recipe import read_recipe
 from robustvit.training.stepping import Learner
 
 
-def bare_step(batch: Batch, device: torch.device):
+def bare_step(batch: Batch, device: torch.device, autocast: bool):
     model = timm.create_model("deit_small_patch16_224", drop_path_rate=0.1).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, weight_decay=0.05)
 
     def step() -> None:
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
             loss = F.cross_entropy(model(batch.x.to(device)), batch.target.to(device))
         loss.backward()
         optimizer.step()
@@ -45,15 +47,15 @@ def bare_step(batch: Batch, device: torch.device):
     return step
 
 
-def our_step(batch: Batch, device: torch.device, jigsaw: bool):
+def our_step(batch: Batch, device: torch.device, jigsaw: bool, compile: bool):
     # Without EMA, which the bare loop lacks too.
     changes = {"jigsaw": jigsaw, "ema_decay": None, "batch_size": len(batch)}
     recipe, classes = read_recipe("imagenet-small", changes), imagenet_classes()
     start = starting_point(recipe, classes, (3, 224, 224))
     images = Source(TensorDataset(batch.x, batch.label)).open()
     batches = Batches(images, classes, start.model.preprocessing, recipe, seed=0)
-    on_gpu = device.type == "cuda"
-    machine = Machine(len(batch), workers=0, bf16=on_gpu, compiled=on_gpu)
+    parameters = sum(weight.numel() for weight in start.model.parameters())
+    machine = tune(batches, parameters, device, "auto", compile, len(batch), workers=0)
     learner = Learner(make_objective(start, recipe), Ranks(device), batches, machine)
     return lambda: learner.step(0, iter([batch]))
 
@@ -72,7 +74,8 @@ def loader_rate(data: str, workers: int) -> float:
 @click.option("--data", help="Photographs for the loader.")
 @click.option("--device")
 @click.option("--rounds", default=5)
-def main(data: str | None, device: str | None, rounds: int) -> None:
+@click.option("--compile/--no-compile", default=True)
+def main(data: str | None, device: str | None, rounds: int, compile: bool) -> None:
     where = choose_device(device)
     if where.type == "cuda":
         torch.cuda.set_device(where)
@@ -80,11 +83,14 @@ def main(data: str | None, device: str | None, rounds: int) -> None:
     label = torch.arange(size)
     batch = Batch(torch.rand(size, 3, 224, 224), label, F.one_hot(label, 1000).float(), label)
     batch = batch.pin_memory() if where.type == "cuda" else batch
+    compile = compile and where.type == "cuda"
     steps = {
-        "bare timm loop": bare_step(batch, where),
-        "plain": our_step(batch, where, jigsaw=False),
-        "jigsaw, γ = 0.5": our_step(batch, where, jigsaw=True),
+        "bare timm loop": bare_step(batch, where, autocast=False),
+        "plain": our_step(batch, where, jigsaw=False, compile=compile),
+        "jigsaw, γ = 0.5": our_step(batch, where, jigsaw=True, compile=compile),
     }
+    if tuned_backend(where).fast_precision(where, training=True) == "bf16":
+        steps["bare timm loop, autocast"] = bare_step(batch, where, autocast=True)
     times = np.array([[seconds(step) for step in steps.values()] for _ in range(rounds + 1)])[1:]
     typical = [median(column) for column in times.T]
     print(f"{hardware(where)}; batches of {size}\n")

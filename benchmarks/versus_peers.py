@@ -3,14 +3,17 @@
     python benchmarks/versus_peers.py --data nips2017
 
 Each contender runs in a fresh process. Its time includes decoding, and leaves out imports and
-loading the weights.
+loading the weights. Ours runs with its default options and an empty cache. Where the device has
+a faster reduced precision, each peer also runs under autocast.
 """
 
 import multiprocessing
+import os
 import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from unittest.mock import patch
@@ -21,8 +24,13 @@ import torch
 from common import hardware, print_table, seconds
 from peers import PEERS
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 import robustvit
+from robustvit.backends import tuned_backend
+from robustvit.backends.base import DTYPES
+from robustvit.backends.onednn import Convolution, Window
 from robustvit.data.image_set import ImageSet
 from robustvit.data.label_spaces import model_labels
 from robustvit.data.sources import Source
@@ -34,14 +42,15 @@ from robustvit.errors import first_line
 from robustvit.evaluation import start
 from robustvit.models.classifier import Classifier
 from robustvit.models.loading import load_all
+from robustvit.models.shortcuts import shortcut
 from robustvit.results.summary import Summary
 
 SUITES = list(PEERS)
 # Photographs for each suite, chosen so that the whole benchmark stays short.
-PHOTOGRAPHS = {"cpu": (16, 6, 6, 4), "cuda": (128, 128, 128, 128)}
+PHOTOGRAPHS = {"cpu": (32, 32, 32, 32), "cuda": (128, 128, 128, 128)}
 # On a GPU we are timed on this many images, the same photographs over again: it takes a
 # stream to keep a batch full. Times are compared for one image.
-STREAM_LENGTHS = (8192, 8192, 2048, 1024)
+STREAM_LENGTHS = (8192, 8192, 1024, 512)
 BATCH_SIZES = {"cpu": (2, 4, 8, 16), "cuda": (32, 64, 128)}
 
 
@@ -83,6 +92,8 @@ class Timing:
     accuracy: dict[str, float]
     peak_bytes: int
     needed: dict[str, tuple[int, int]] | None = None
+    # For transfer: another target, once the cache holds the crafted images.
+    second_seconds: float | None = None
 
     def per_image(self, total: float) -> float:
         return total / self.images
@@ -94,13 +105,44 @@ def peak_bytes(device: torch.device) -> int:
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def fast_dtype(device: torch.device) -> torch.dtype:
+    return DTYPES[tuned_backend(device).fast_precision(device)]
+
+
+def best_rate(setup: Setup) -> float:
+    """FLOPs a second of the device's fastest large matrix product."""
+    dtype, side = fast_dtype(setup.device), 8192 if setup.device.type == "cuda" else 1536
+    left, right = torch.randn(2, side, side, device=setup.device, dtype=dtype)
+    products = [lambda: left @ right, lambda: left @ right.T]
+    if setup.device.type == "cpu":
+        packed = Convolution(right[:, :, None, None], None, Window(), dtype)
+        products.append(lambda: packed.forward(left.T[None, :, :, None]))
+    return 2 * side**3 / min(seconds(product) for product in products * 8)
+
+
+def needed_flops(setup: Setup) -> dict[str, tuple[int, int]]:
+    """For each model and one image: a forward pass, and a backward pass to the input."""
+    found = {}
+    for model in setup.load():
+        x = torch.rand(1, 3, *model.preprocessing.size, device=setup.device, requires_grad=True)
+        network = shortcut(model.network)
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            logits = network(x)
+            forward = counter.get_total_flops()
+            logits.sum().backward()
+        found[model.name] = (forward, counter.get_total_flops() - forward)
+    return found
+
+
 class Counted(nn.Module):
     def __init__(self, model: Classifier, autocast: bool) -> None:
         super().__init__()
         self.model, self.autocast, self.passes = model, autocast, [0, 0]
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, torch.float16, enabled=self.autocast):
+        with (
+            torch.autocast(x.device.type, fast_dtype(x.device)) if self.autocast else nullcontext()
+        ):
             logits = self.model(x).float()
         self.passes[0] += len(x)
         if logits.requires_grad:
@@ -115,7 +157,7 @@ def bare_passes(setup: Setup) -> dict[tuple[str, bool], tuple[float, int]]:
     """For each model, without and with a gradient: the best time for a pass, and its batch."""
     best = {}
     for model in setup.load():
-        bare = Counted(model, autocast=setup.device.type == "cuda")
+        bare = Counted(model, autocast=False)
         for gradient in (False, True):
             times = []
             for size in BATCH_SIZES[setup.device.type]:
@@ -133,7 +175,7 @@ def bare_passes(setup: Setup) -> dict[tuple[str, bool], tuple[float, int]]:
     return best
 
 
-def time_ours(setup: Setup, length: int, compile: bool) -> Timing:
+def time_ours(setup: Setup, length: int, compile: bool | None) -> Timing:
     models, images, runs = setup.warmed_up(), setup.images(length), []
     real_execute = start.execute
 
@@ -142,23 +184,28 @@ def time_ours(setup: Setup, length: int, compile: bool) -> Timing:
         return runs[-1]
 
     surrogates = models[1:] if setup.suite == "blackbox-transfer" else []
+    second = None
     with tempfile.TemporaryDirectory() as out, patch.object(start, "execute", execute):
-        options = {"surrogates": surrogates, "device": setup.device, "out": out}
-        options |= {
-            "precision": "fp16" if setup.device.type == "cuda" else "fp32",
-            "compile": compile,
-        }
-        took = seconds(lambda: robustvit.evaluate(models[0], images, setup.suite, **options))
-    run, summary = runs
+        os.environ["ROBUSTVIT_CACHE"] = out
+        options = {"surrogates": surrogates, "device": setup.device, "compile": compile}
+
+        def attack(folder: str) -> None:
+            robustvit.evaluate(models[0], images, setup.suite, out=f"{out}/{folder}", **options)
+
+        took = seconds(lambda: attack("first"))
+        if surrogates:
+            for weight in models[0].parameters():  # as a little more training would
+                weight.mul_(1 + 1e-3 * torch.randn_like(weight))
+            second = seconds(lambda: attack("second"))
+    run, summary = runs[:2]
     passes = {r.model.name: (r.forward_passes, r.backward_passes) for r in run.runners}
     accuracy = {row.cell: row.accuracy for row in summary.rows}
-    return Timing(
-        took, len(images), passes, accuracy, peak_bytes(setup.device), needed_passes(run, summary)
-    )
+    needed = needed_passes(run, summary)
+    return Timing(took, len(images), passes, accuracy, peak_bytes(setup.device), needed, second)
 
 
 def needed_passes(run: Run, summary: Summary) -> dict[str, tuple[int, int]]:
-    """By the recorded outcomes: no probe, trial or verification, and no last point's gradient."""
+    """By the recorded outcomes: no probe or check in fp32, and no last point's gradient."""
     counts = {runner.model.name: np.array([summary.n, 0]) for runner in run.runners}
     for task in run.tasks:
         target, source = task.targets[0].model.name, counts[task.source.model.name]
@@ -223,7 +270,7 @@ def in_a_fresh_process(function, *arguments):
         return pool.submit(_on_its_device, function, *arguments).result()
 
 
-def report(suite: str, timings: dict[str, Timing], bare: dict) -> list[object]:
+def report(suite: str, timings: dict[str, Timing], flops: dict, rate: float) -> list[object]:
     ours = timings["robustvit"]
     print(f"### {suite}\n")
     rows = [
@@ -254,13 +301,13 @@ def report(suite: str, timings: dict[str, Timing], bare: dict) -> list[object]:
         [cell, *(f"{t.accuracy[cell]:.1f}" for t in timings.values())] for cell in ours.accuracy
     ]
     print_table(["Accuracy", *timings], accuracies)
-    limit = sum(
-        (forward - gradient) * bare[name, False][0] + gradient * bare[name, True][0]
-        for name, (forward, gradient) in (ours.needed or {}).items()
+    needed = sum(np.dot(passes, flops[name]) for name, passes in (ours.needed or {}).items())
+    plain, autocast = (
+        min((float(row[-1]) for row in rows[1:] if ("autocast" in row[0]) == wanted), default="–")
+        for wanted in (False, True)
     )
-    plain = [row for row in rows[1:] if "autocast" not in row[0]]
-    fastest = min(plain, key=lambda row: float(row[-1]), default=["none was run", "–"])
-    return [suite, fastest[0], fastest[-1], f"{100 * limit / ours.seconds:.0f}%"]
+    second = f"{ours.seconds / ours.second_seconds:.1f}" if ours.second_seconds else "–"
+    return [suite, plain, autocast, second, f"{100 * needed / rate / ours.seconds:.0f}%"]
 
 
 @click.command(help=__doc__)
@@ -270,47 +317,41 @@ def report(suite: str, timings: dict[str, Timing], bare: dict) -> list[object]:
 @click.option("--suite", "suites", multiple=True, type=click.Choice(SUITES), default=SUITES)
 @click.option("--photographs", type=int, help="For every suite.")
 @click.option("--alone", is_flag=True, help="Leave the peers out, to afford more photographs.")
+@click.option("--peer", "peers", multiple=True, help="Only this one.  [default: all]")
+@click.option("--runs", default=1, help="Repeat each suite, to see the spread.")
 @click.option("--device")
-@click.option(
-    "--compile", is_flag=True, help="Compile ours, on the clock, for a stream 8 times as long."
-)
-@click.option(
-    "--minutes", type=float, help="Start nothing new after this long.  [GPU default: 6.5]"
-)
-def main(data, target, surrogates, suites, photographs, alone, device, compile, minutes) -> None:
-    where = choose_device(device)
-    on_gpu = where.type == "cuda"
-    deadline = time.monotonic() + 60 * (minutes or (6.5 if on_gpu else np.inf))
+@click.option("--compile", is_flag=True, help="Compile ours, on the clock, for 8 times the stream.")
+@click.option("--minutes", default=np.inf, help="Start nothing new after this long.")
+def main(
+    data, target, surrogates, suites, photographs, alone, peers, runs, device, compile, minutes
+) -> None:
+    where, deadline = choose_device(device), time.monotonic() + 60 * minutes
     models = (target, *(surrogates if "blackbox-transfer" in suites else ()))
     base = Setup(data, models, where)
-    bare = in_a_fresh_process(bare_passes, base)
-    print(f"{hardware(where)}\n")
+    bare, flops, rate = (
+        in_a_fresh_process(f, base) for f in (bare_passes, needed_flops, best_rate)
+    )
+    dtype = fast_dtype(where)
+    print(f"{hardware(where)}; at best {rate / 1e9:,.0f} GFLOP/s, in {dtype}\n")
     rates = [
         [name, gradient, f"{1 / each:.1f}", size] for (name, gradient), (each, size) in bare.items()
     ]
     print_table(["Bare model", "Gradient", "Passes a second", "Best batch"], rates)
 
     summary = []
-    for suite in suites:
+    for suite in suites * runs:
         at = SUITES.index(suite)
         needed = models if suite == "blackbox-transfer" else models[:1]
-        setup = replace(
-            base, models=needed, suite=suite, photographs=photographs or PHOTOGRAPHS[where.type][at]
-        )
-        turns = {
-            "robustvit": (
-                time_ours,
-                setup,
-                STREAM_LENGTHS[at] * on_gpu * (8 if compile else 1),
-                compile,
-            )
-        }
-        for name in () if alone else PEERS[suite]:
+        count = photographs or PHOTOGRAPHS[where.type][at]
+        setup = replace(base, models=needed, suite=suite, photographs=count)
+        length = STREAM_LENGTHS[at] * (8 if compile else 1) if where.type == "cuda" else 0
+        turns = {"robustvit": (time_ours, setup, length, compile or None)}
+        for name in () if alone else [name for name in PEERS[suite] if name in (peers or [name])]:
             if not all(map(find_spec, name.split("+"))):
                 print(f"{name} is not installed, and is left out.\n")
                 continue
             turns[name] = (time_peer, setup, name, bare, False)
-            if on_gpu:
+            if dtype != torch.float32:
                 turns[f"{name}, autocast"] = (time_peer, setup, name, bare, True)
         timings = {}
         for name, turn in turns.items():
@@ -322,8 +363,9 @@ def main(data, target, surrogates, suites, photographs, alone, device, compile, 
                 except RuntimeError as error:  # such as a peer that runs out of memory
                     print(f"{name} failed on {suite}: {first_line(error)}\n")
         if "robustvit" in timings:
-            summary.append(report(suite, timings, bare))
-    print_table(["Suite", "Fastest peer", "Times as fast", "Share of the limit"], summary, labels=2)
+            summary.append(report(suite, timings, flops, rate))
+    header = ["Suite", "Times the fastest peer", "Under autocast", "Second checkpoint"]
+    print_table([*header, "Share of the limit"], summary)
 
 
 if __name__ == "__main__":

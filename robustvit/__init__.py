@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from robustvit.segmentation.training import train_segmenter
     from robustvit.training.start import train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "RobustvitError",
     "evaluate",

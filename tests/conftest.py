@@ -29,6 +29,14 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{TESTS}{os.pathsep}{TESTS.parent}")
 
 
+@pytest.fixture
+def threads():
+    """Sets torch's number of threads, for this test only."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     if "ROBUSTVIT_TEST_DATA" not in os.environ:

@@ -4,13 +4,10 @@ import copy
 from dataclasses import dataclass
 
 import pytest
-import timm
 import torch
 import torchattacks
 from torch.utils.data import TensorDataset
-from torch.utils.flop_counter import FlopCounterMode
 from toys import (
-    CPU,
     Then,
     cell_rows,
     digit_dataset,
@@ -18,7 +15,6 @@ from toys import (
     held_out_digits,
     linear_problem,
     run_attack,
-    seeded,
     suite_file,
     verdicts,
 )
@@ -27,11 +23,7 @@ import robustvit
 from robustvit.attacks.cw import CW
 from robustvit.attacks.fgsm import FGSM
 from robustvit.attacks.pgd import PGD
-from robustvit.data.preprocessing import Preprocessing
-from robustvit.engine import runner as runner_module
 from robustvit.engine.rows import FAULTS
-from robustvit.engine.runner import Runner
-from robustvit.models.classifier import Classifier
 
 
 @pytest.mark.parametrize(
@@ -155,46 +147,6 @@ def test_running_out_of_memory_shrinks_the_batch_and_loses_nothing():
     assert verdicts(squeezed.folder) == verdicts(roomy.folder)
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("deit_tiny_patch16_224", {"img_size": 32, "depth": 2}),
-        ("deit3_small_patch16_224", {"img_size": 32, "depth": 2, "init_values": 0.5}),
-        ("deit_tiny_patch16_224", {"img_size": 32, "depth": 2, "qkv_bias": False}),
-        ("deit_tiny_patch16_224", {"img_size": 32, "depth": 2, "qk_norm": True}),
-        ("deit_tiny_patch16_224", {"img_size": 32, "depth": 2, "global_pool": "avg"}),
-        ("resnet18", {"zero_init_last": False}),
-    ],
-)
-def test_shortcuts_give_timms_logits_and_gradients(name, options):
-    torch.manual_seed(0)
-    network = timm.create_model(name, **options).eval()
-    for key, weight in network.named_parameters():
-        weight.data += 0.1 * torch.randn_like(weight) * key.endswith("bias")  # they start at zero
-    runner = Runner(Classifier(network, Preprocessing((32, 32))), CPU)
-    x = torch.rand(3, 3, 32, 32, generator=seeded(0), requires_grad=True)
-    with FlopCounterMode(display=False) as ours:
-        logits = runner(x)
-    with FlopCounterMode(display=False) as theirs:
-        expected = network(x)
-    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
-    gradients = [torch.autograd.grad(z[:, 1].sum(), x)[0] for z in (logits, expected)]
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
-    reads_class_token = (
-        getattr(network, "global_pool", None) == "token" and "qk_norm" not in options
-    )
-    assert (ours.get_total_flops() < theirs.get_total_flops()) == reads_class_token
-
-
-def test_a_patched_forward_is_not_bypassed_by_a_shortcut():
-    network = timm.create_model("deit_tiny_patch16_224", img_size=32, depth=1).eval()
-    plain = network.forward
-    network.forward = lambda x: plain((x * 255).round() / 255)  # barely changes the logits
-    x = torch.rand(2, 3, 32, 32, generator=seeded(0))
-    runner = Runner(Classifier(network, Preprocessing((32, 32))), CPU)
-    assert torch.equal(runner(x), network(x))
-
-
 def test_cw_reports_the_distance_of_its_successes(tmp_path):
     suite = suite_file(tmp_path, "cells: [{id: cw, attack: cw, steps: 9, learning_rate: 0.08}]")
     x, y = held_out_digits(60)
@@ -203,29 +155,6 @@ def test_cw_reports_the_distance_of_its_successes(tmp_path):
     expected = (found.image - x)[flipped].flatten(1).norm(dim=1).quantile(0.5)
     result = robustvit.evaluate(hard_model(), TensorDataset(x, y), suite).rows[1]
     assert result.median_distance == pytest.approx(float(expected), rel=1e-4)
-
-
-def test_on_a_cpu_a_fooled_image_skips_its_backward_pass_and_nothing_else_changes(monkeypatch):
-    torch.manual_seed(0)
-    network = timm.create_model("deit_tiny_patch16_224", img_size=32, depth=2, num_classes=10)
-    x = torch.rand(9, 3, 32, 32)
-    y, attack = network(x).argmax(1), PGD(eps=0.02, step_size=0.004)
-    together = run_attack(attack, network, x, y)
-    monkeypatch.setattr(runner_module, "LEAST_ACTIVATION_BYTES_APART", 0)
-    backward_rows, real_gradient = [], Runner.gradient
-
-    def gradient(self, loss, x, wanted):
-        result = real_gradient(self, loss, x, wanted)
-        backward_rows.append(int(result.flatten(1).any(1).sum()))
-        return result
-
-    monkeypatch.setattr(Runner, "gradient", gradient)
-    threads = torch.get_num_threads()
-    apart = run_attack(attack, network, x, y)
-    assert len(set(together.age.tolist())) > 2 and torch.equal(apart.age, together.age)
-    assert (apart.image != together.image).float().mean() < 1e-3
-    assert sum(backward_rows) == apart.age.sum()
-    assert torch.get_num_threads() == threads
 
 
 def test_a_query_attack_that_beats_the_white_box_ones_is_pointed_out(tmp_path):

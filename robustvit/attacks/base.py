@@ -52,7 +52,7 @@ class Attack(ABC):
         return getattr(self, "steps", None)
 
     def allows(self, x: Tensor, clean: Tensor) -> Tensor:
-        low, high = x.flatten(1).aminmax(dim=1)
+        low, high = x.amin((1, 2, 3)), x.amax((1, 2, 3))  # on a CPU, aminmax is far slower
         in_range = (low >= 0) & (high <= 1)
         return (
             in_range

@@ -125,7 +125,7 @@ class TunedCpu(Backend):
         return run
 
     def map(self, function: Function, x: Tensor, profile: Profile) -> Tensor:
-        if profile.flops < MIN_FLOPS_FOR_KERNELS:
+        if profile.flops < MIN_FLOPS_FOR_KERNELS or not len(x):
             return function(x)
         # A user's own code may not be safe in threads, so all cores share each of its tiles.
         threads = torch.get_num_threads()
@@ -134,6 +134,8 @@ class TunedCpu(Backend):
         size = 1 << rows.bit_length() - 1
         if size < FORWARD_TILE and not (self.is_reduced or x.requires_grad):
             size = math.gcd(FORWARD_TILE, max(len(x) // workers, 1))
+        elif not self.is_reduced:  # as many tiles, but even ones
+            size = math.ceil(len(x) / math.ceil(len(x) / size))
         return in_tiles(function, x, size, threaded=profile.is_stock, uniform=self.is_reduced)
 
     @contextmanager

@@ -15,7 +15,7 @@ def pair(value: Any) -> tuple[int, int]:
 
 
 class Layers(TorchFunctionMode):
-    """Keeps the first and last layers in fp32 under autocast, and embeds patches by a matrix product.
+    """Keeps the outer layers in fp32 under autocast, and embeds patches by a matrix product.
 
     It holds only inside its `with` block, and only in that thread. The methods' arguments have
     torch's names, because callers may use them as keywords.

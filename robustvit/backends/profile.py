@@ -26,7 +26,7 @@ class Profile:
     heads: list[Tensor] = field(default_factory=list)
 
     def stays_exact(self, weight: Tensor, dtype: torch.dtype) -> bool:
-        """Rounded logits would move in steps, and bf16 cannot tell one pixel level from the next."""
+        """Rounded logits would move in steps, and bf16 barely tells two pixel levels apart."""
         if dtype == torch.bfloat16 and any(weight.shape == stem.shape for stem in self.stems):
             return True  # by shape, since folding a BatchNorm makes a new weight
         return any(weight is head for head in self.heads)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from robustvit.attacks.base import Attack, WholeBatch
+from robustvit.engine.passes import Pass
 from robustvit.engine.rows import Found, Rows
 from robustvit.engine.runner import Runner
 from robustvit.files import digest
@@ -37,7 +38,7 @@ class CraftedCache:
 
     def __init__(self, store: ImageCache, surrogates: Sequence[Runner]) -> None:
         self.store, self.surrogates = store, surrogates
-        self._identities: dict[tuple[Runner, str, bool], str] = {}
+        self._identities: dict[tuple[Pass, bool, bool], str] = {}
 
     def shelf(self, runner: Runner, attack: Attack, title: str) -> Shelf | None:
         """Where this surrogate's images of this attack are kept. None if they cannot be."""
@@ -45,7 +46,7 @@ class CraftedCache:
         is_ours = type(attack).__module__.startswith("robustvit.")
         if runner not in self.surrogates or isinstance(attack, WholeBatch) or not is_ours:
             return None
-        key = (runner, runner.precision, attack.uses_gradient)
+        key = (runner.chosen(True, attack.uses_gradient), runner.compiles, attack.uses_gradient)
         if key not in self._identities:
             self._identities[key] = _identity(runner, attack.uses_gradient)
         return self.store.shelf(digest(self._identities[key], repr(attack))[:24], title)

@@ -34,7 +34,7 @@ def input_gradient(loss: Tensor, x: Tensor, wanted: Tensor | None = None) -> Ten
     return torch.zeros_like(x) if gradient is None else gradient.contiguous() / GRADIENT_SCALE
 
 
-@dataclass
+@dataclass(eq=False)
 class Pass:
     """`logits` maps [0,1] images to logits, as `backend` computes them."""
 

@@ -1,6 +1,6 @@
 """What a run comes to: its verdict, its flags, and whether it passes a gate."""
 
-from functools import cached_property
+from functools import cache, cached_property
 
 from robustvit.errors import some_of
 from robustvit.results.audit import Finding, audit
@@ -14,16 +14,23 @@ class Content:
     def __init__(self, summary: Summary) -> None:
         self.summary = summary
         self.targets: list[str] = list(summary.manifest["asked"])
+        # Every pair of targets asks again.
+        self.is_doubted = cache(self._is_doubted)
 
     @cached_property
     def comparisons(self) -> list[Comparison]:
         return compare(self.summary, self.is_doubted)
 
     @cached_property
+    def comparison_of(self) -> dict[tuple[str, str, str | None], Comparison]:
+        """By target, baseline and cell."""
+        return {(row.target, row.baseline, row.cell): row for row in self.comparisons}
+
+    @cached_property
     def findings(self) -> dict[tuple[str, str], Finding]:
         return audit(self.summary)
 
-    @property
+    @cached_property
     def flags(self) -> dict[tuple[str, str], Finding]:
         return {key: finding for key, finding in self.findings.items() if finding.status == "flag"}
 
@@ -37,7 +44,7 @@ class Content:
             if name == target and (set(members) <= set(flag.cells) or faulty & set(flag.cells))
         }
 
-    def is_doubted(self, target: str, cell: str) -> bool:
+    def _is_doubted(self, target: str, cell: str) -> bool:
         return not all(flag.is_mended for flag in self.flags_on(target, cell).values())
 
     def gated(self, target: str) -> list[Result]:

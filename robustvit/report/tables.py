@@ -56,9 +56,8 @@ def entry(content: Content, target: str, cell_id: str | None) -> str:
 
 
 def difference(content: Content, target: str, baseline: str, cell_id: str | None) -> str:
-    for row in content.comparisons:
-        if (row.target, row.baseline, row.cell) == (target, baseline, cell_id):
-            return comparison_text(row) + " *" * (row.verdict in ("better", "worse"))
+    if row := content.comparison_of.get((target, baseline, cell_id)):
+        return comparison_text(row) + " *" * (row.verdict in ("better", "worse"))
     return "–"
 
 

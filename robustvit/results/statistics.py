@@ -1,17 +1,19 @@
 """Intervals and tests. Accuracies and their differences are in percent."""
 
 import numpy as np
-from scipy import special, stats
+from scipy import special  # scipy.stats takes most of a second to import
 
 LEVEL = 0.05
+Z = float(special.ndtri(1 - LEVEL / 2))
 LEAST_IMAGES_FOR_JACKKNIFE = 10
 Estimate = tuple[float, float, float]  # a value, and its 95% interval
 
 
 def interval(correct: int, n: int) -> tuple[float, float]:
     """Wilson's 95% interval."""
-    low, high = stats.binomtest(correct, n).proportion_ci(1 - LEVEL, method="wilson")
-    return 100 * float(low), 100 * float(high)
+    middle, reach = correct + Z**2 / 2, Z * (correct * (n - correct) / n + Z**2 / 4) ** 0.5
+    low, high = (100 * (middle + side * reach) / (n + Z**2) for side in (-1, 1))
+    return (low if correct else 0.0), (high if correct < n else 100.0)
 
 
 def accuracy_text(percent: float, n: int) -> str:
@@ -24,7 +26,7 @@ def jackknife(value: float, without_each: np.ndarray, least: float) -> Estimate:
     n = len(without_each)
     if n < LEAST_IMAGES_FOR_JACKKNIFE:
         return float(value), np.nan, np.nan
-    reach = float(stats.t.ppf(1 - LEVEL / 2, n - 1) * np.sqrt((n - 1) * without_each.var()))
+    reach = float(special.stdtrit(n - 1, 1 - LEVEL / 2) * np.sqrt((n - 1) * without_each.var()))
     return float(value), max(float(value) - reach, least), min(float(value) + reach, 100)
 
 
@@ -46,7 +48,7 @@ def estimate_text(estimate: Estimate, signed: bool = False) -> str:
 def paired_difference(wins: int, losses: int, n: int) -> Estimate:
     """Bonett and Price's interval: Wald's, with one more win and one more loss."""
     won, lost = (wins + 1) / (n + 2), (losses + 1) / (n + 2)
-    reach = stats.norm.ppf(1 - LEVEL / 2) * np.sqrt((won + lost - (won - lost) ** 2) / (n + 2))
+    reach = Z * np.sqrt((won + lost - (won - lost) ** 2) / (n + 2))
     value = (wins - losses) / n
     low, high = min(won - lost - reach, value), max(won - lost + reach, value)
     return 100 * value, 100 * max(float(low), -1), 100 * min(float(high), 1)
@@ -67,7 +69,8 @@ def holm(p_values: list[float]) -> list[float]:
 
 def median(values: np.ndarray) -> Estimate:
     """With the interval from order statistics, which assumes no distribution."""
-    ordered, outside = np.sort(values), int(stats.binom.ppf(LEVEL / 2, len(values), 0.5)) - 1
+    ordered, n = np.sort(values), len(values)
+    outside = int((special.bdtr(np.arange(n), n, 0.5) < LEVEL / 2).sum()) - 1
     middle = (
         float(
             np.quantile(ordered, 0.5, method="lower") + np.quantile(ordered, 0.5, method="higher")
@@ -90,5 +93,7 @@ def seed_difference(
         shares[0] ** 2 / (len(ours) - 1) + shares[1] ** 2 / (len(theirs) - 1)
     )
     value, error = float(np.mean(ours) - np.mean(theirs)), sum(shares) ** 0.5
-    reach = float(stats.t.ppf(1 - LEVEL / 2, freedom)) * error
-    return (value, value - reach, value + reach), 2 * float(stats.t.sf(abs(value) / error, freedom))
+    reach = float(special.stdtrit(freedom, 1 - LEVEL / 2)) * error
+    return (value, value - reach, value + reach), 2 * float(
+        special.stdtr(freedom, -abs(value) / error)
+    )

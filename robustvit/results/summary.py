@@ -157,8 +157,8 @@ class Summary:
 
     def members(self, target: str, cell: str) -> list[str]:
         """The attacks behind a cell that this target has faced: several for a worst case."""
-        asked = self.manifest["asked"][target]
-        return [name for name in self.cells[cell].get("members", [cell]) if name in asked]
+        names = self.cells[cell].get("members", [cell])
+        return [name for name in names if (target, name) in self.verdicts]
 
     def shown(self, target: str, cell: str) -> np.ndarray:
         """For each image, the value that the cell's figure sums up."""
