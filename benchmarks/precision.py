@@ -45,7 +45,7 @@ RESNET18 = "timm:resnet18.a1_in1k"
 # By name: the targets, the data, the number of images, the suite, and other options.
 CASES = {
     "White-box, DeiT-Tiny": ("deit-tiny", "nips2017", 200, "whitebox", {}),
-    "White-box, mnist_trades": ("zoo:mnist_trades", MNIST_FILE, 500, small_steps(0.3), MNIST),
+    "White-box, mnist_trades": ("zoo:mnist_trades", MNIST_FILE, 2000, small_steps(0.3), MNIST),
     "White-box, cifar_resnet4b": (
         "zoo:cifar_resnet4b",
         CIFAR_FILE,

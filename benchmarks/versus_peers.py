@@ -201,6 +201,7 @@ def time_ours(setup: Setup, length: int, compile: bool | None) -> Timing:
     passes = {r.model.name: (r.forward_passes, r.backward_passes) for r in run.runners}
     accuracy = {row.cell: row.accuracy for row in summary.rows}
     needed = needed_passes(run, summary)
+    passes = needed if setup.device.type == "cuda" else passes  # a replayed graph counts nothing
     return Timing(took, len(images), passes, accuracy, peak_bytes(setup.device), needed, second)
 
 

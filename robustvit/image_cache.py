@@ -3,17 +3,18 @@
 Nothing here is needed for a result. A shard that is missing or damaged is crafted again.
 """
 
+import hashlib
 import logging
 import math
 import os
 import shutil
 import time
-import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -53,13 +54,17 @@ class Entry:
 
 class ImageCache:
     def __init__(self) -> None:
-        self.folder, self.cap = (cache_folder() / "crafted").absolute(), size_cap()
+        self.folder = (cache_folder() / "crafted").absolute()
         self._shelves: dict[str, Shelf] = {}
         # File times come from a clock that ticks coarsely.
         self._opened = time.time() - 0.05
         self._room, self._accepts = 0, True
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
+
+    @cached_property
+    def cap(self) -> int:
+        return size_cap()
 
     def shelf(self, name: str, title: str) -> "Shelf":
         if name not in self._shelves:
@@ -84,29 +89,29 @@ class ImageCache:
             shutil.rmtree(shelf)
         return size
 
-    def write(self, path: Path, table: pa.Table, title: str) -> None:
+    def write(self, shelf: Path, table: pa.Table, title: str) -> None:
         """In the background, while the next images are crafted."""
         self.wait()
         if self._accepts:
-            self._writing = self._writer.submit(self._write, path, table, title)
+            self._writing = self._writer.submit(self._write, shelf, table, title)
 
     def wait(self) -> None:
         if self._writing:
             self._writing.result()
 
-    def _write(self, path: Path, table: pa.Table, title: str) -> None:
+    def _write(self, shelf: Path, table: pa.Table, title: str) -> None:
         """If there is room. A cache that cannot be written costs a later run only time."""
         packed = pa.BufferOutputStream()
         plain = {"use_dictionary": False, "write_statistics": False, "write_batch_size": 1}
-        pq.write_table(table, packed, compression="zstd", write_page_checksum=True, **plain)
+        pq.write_table(table, packed, compression="zstd", **plain)
         content = packed.getvalue()
         try:
             if self._room < len(content):
                 self._room = self._make_room(len(content))
             self._room -= len(content)
-            if not path.with_name(TITLE).exists():
-                write_text(path.with_name(TITLE), title)
-            with replacing(path) as stream:
+            if not (shelf / TITLE).exists():
+                write_text(shelf / TITLE, title)
+            with replacing(shelf / _name_of(content)) as stream:
                 stream.write(content)
         except (OSError, RobustvitError) as error:
             self._accepts = False
@@ -123,16 +128,18 @@ class ImageCache:
             reason = (
                 f"${CAP_VARIABLE} is reached" if room < spare_disk else "the disk is nearly full"
             )
-            room = min(room, spare_disk)
+            room, excess = min(room, spare_disk), -room
             # A run that evicted its own images would leave the next run none to start with.
             older = [(size, path) for used, size, path in files if used < self._opened]
-            if room + sum(size for size, _ in older) < needed:
-                raise RobustvitError(reason)
+            fits = room + sum(size for size, _ in older) >= needed
             for size, path in older:
-                if room >= wanted:
+                # A nearly full disk is no reason to lose images, unless that makes room for more.
+                if (room >= wanted) if fits else (excess <= 0):
                     break
                 path.unlink(missing_ok=True)
-                room += size
+                room, excess = room + size, excess - size
+        if not fits:
+            raise RobustvitError(reason)
         return min(room, wanted)
 
 
@@ -146,12 +153,18 @@ def _files(folder: Path, pattern: str) -> list[tuple[float, int, Path]]:
     return found
 
 
-def _read(shard: Path, columns: list[str] | None = None) -> pa.Table | None:
-    try:
-        with pq.ParquetFile(shard, page_checksum_verification=True) as file:
-            return file.read(columns, use_threads=False)
-    except (pa.ArrowException, OSError):
-        return None
+def _name_of(content: Any) -> str:
+    """A shard is named by its hash. Parquet's own checksums leave its metadata out."""
+    return f"{hashlib.sha256(content).hexdigest()[:32]}.parquet"
+
+
+def _read(shard: Path) -> pa.Table | None:
+    """None if it is gone or damaged."""
+    with suppress(OSError):
+        if _name_of(content := shard.read_bytes()) == shard.name:
+            return pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
+        shard.unlink()
+    return None
 
 
 class Shelf:
@@ -160,14 +173,17 @@ class Shelf:
     def __init__(self, cache: ImageCache, folder: Path, title: str) -> None:
         self.cache, self.folder, self.title = cache, folder, title
         self.places: dict[bytes, tuple[Path, int]] = {}
-        # Oldest first, so that a shard that was crafted again outranks its damaged original.
-        for _, _, shard in sorted(_files(folder, "*.parquet")):
-            if table := _read(shard, ["key"]):
-                self.places |= {key: (shard, at) for at, key in enumerate(table["key"].to_pylist())}
+        for shard in folder.glob("*.parquet"):
+            with (
+                suppress(pa.ArrowException, OSError, KeyError, ValueError),
+                pq.ParquetFile(shard) as file,
+            ):
+                keys = file.read(["key"], use_threads=False)["key"].to_pylist()
+                self.places |= {key: (shard, at) for at, key in enumerate(keys)}
 
     def add(self, keys: Sequence[bytes], columns: Mapping[str, Any]) -> None:
         table = pa.table({"key": keys, **columns})
-        self.cache.write(self.folder / f"{uuid.uuid4().hex}.parquet", table, self.title)
+        self.cache.write(self.folder, table, self.title)
 
     def find(self, keys: Sequence[bytes]) -> Iterator[tuple[list[int], pa.Table]]:
         """Shard by shard: the positions in `keys` that it has, and their rows."""

@@ -79,4 +79,7 @@ class Backend:
         return 256 << 20
 
     def _autocast(self) -> AbstractContextManager:
-        return torch.autocast(self.device.type, self.dtype) if self.is_reduced else nullcontext()
+        if not self.is_reduced:
+            return nullcontext()
+        # Inside another autocast block, the cache would keep a training run's first weights.
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)

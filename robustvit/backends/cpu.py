@@ -24,6 +24,14 @@ TILE_BYTES_A_CORE = 32 << 20
 FORWARD_TILE = 4
 # For an image. Below this, catching the layers costs more than other kernels save.
 MIN_FLOPS_FOR_KERNELS = 500_000
+RESHAPES = {
+    Tensor.view,
+    Tensor.reshape,
+    Tensor.flatten,
+    Tensor.contiguous,
+    torch.reshape,
+    torch.flatten,
+}
 
 
 class CpuLayers(Layers):
@@ -63,7 +71,26 @@ class PackedLayers(CpuLayers):
     def __init__(self, dtype: torch.dtype, profile: Profile) -> None:
         super().__init__(dtype, profile)
         self._packs_linear = dtype != torch.float32 or onednn.beats_blas()
+        # Tensors that torch's layout may have let share memory, and how often each had changed.
+        self.copies: list[tuple[Tensor, int]] = []
         self._packed: dict[tuple[Any, ...], onednn.Convolution | onednn.Linear | None] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in RESHAPES or not args or args[0].is_contiguous():
+            return super().__torch_function__(func, types, args, kwargs)
+        # Our convolutions put the channels last, where a reshape copies and a view would raise.
+        if func is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
+            func = Tensor.reshape
+        x, y = args[0], func(*args, **(kwargs or {}))
+        if not self.profile.is_stock and y.data_ptr() != x.data_ptr():
+            self.copies += [(x, x._version), (y, y._version)]
+        return y
+
+    def __exit__(self, *raised: Any) -> None:
+        super().__exit__(*raised)
+        copies, self.copies = self.copies, []
+        if any(tensor._version != version for tensor, version in copies):
+            raise RuntimeError("it writes through a view, which our layout had to copy")
 
     def _layer(
         self, weight: Tensor, bias: Tensor | None, window: onednn.Window | None
@@ -114,9 +141,9 @@ class TunedCpu(Backend):
     def prepare(self, network: Function, profile: Profile) -> Function:
         if self.is_plain(profile):
             return network
-        layers = (PackedLayers if onednn.is_available() else CpuLayers)(self.dtype, profile)
+        layers = CpuLayers(self.dtype, profile)
         if onednn.is_available():
-            network = fused(network, self.dtype, profile)
+            layers, network = PackedLayers(self.dtype, profile), fused(network, self.dtype, profile)
 
         def run(x: Tensor) -> Tensor:
             with self._autocast(), layers:

@@ -1,5 +1,6 @@
 """The CUDA path: fixed shapes, two batches in flight, compiled passes and CUDA graphs."""
 
+import logging
 from collections.abc import Callable
 from itertools import count
 from typing import Any
@@ -13,9 +14,28 @@ from robustvit.backends.layers import Layers
 from robustvit.backends.profile import Profile
 from robustvit.models.shortcuts import Function
 
+log = logging.getLogger(__name__)
 # Recording costs a few steps' time, so only a batch that has lasted this long is recorded.
 STEPS_BEFORE_RECORDING = 8
 _recorded: WeakSet[Any] = WeakSet()
+
+
+def _record(step: Callable[[], None]) -> Any:
+    """A graph of the step, which is not run yet. None if it cannot be recorded."""
+    # Graphs run one at a time and leave nothing behind, so they can share memory.
+    graph, other = torch.cuda.CUDAGraph(), next(iter(_recorded), None)
+    try:
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),  # a failed recording keeps its own
+            # Another thread may be pinning the next images meanwhile.
+            torch.cuda.graph(graph, other and other.pool(), capture_error_mode="thread_local"),
+        ):
+            step()
+    except Exception:  # some of timm's networks copy from the host in every pass
+        log.debug("A step cannot be recorded as a CUDA graph.", exc_info=True)
+        return None
+    _recorded.add(graph)
+    return graph
 
 
 class Cuda(Backend):
@@ -26,7 +46,7 @@ class Cuda(Backend):
 
     def __init__(self, device: torch.device, precision: str = "fp32") -> None:
         super().__init__(device, precision)
-        self._on_gpu = device.type == "cuda"
+        self._on_gpu = self._can_record = device.type == "cuda"
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     @classmethod
@@ -63,20 +83,14 @@ class Cuda(Backend):
     def replayed(self, step: Callable[[], None]) -> Callable[[], None]:
         if not self._on_gpu:
             return step
-        calls, graph = count(), torch.cuda.CUDAGraph()
+        calls, graph = count(), None
 
         def run() -> None:
-            if (number := next(calls)) < STEPS_BEFORE_RECORDING:
-                return step()
-            if number == STEPS_BEFORE_RECORDING:
-                # Graphs run one at a time and leave nothing behind, so they can share memory.
-                other = next(iter(_recorded), None)
-                pool = other.pool() if other else None
-                # Recording runs nothing. Another thread may be pinning the next images meanwhile.
-                with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-                    step()
-                _recorded.add(graph)
-            return graph.replay()
+            nonlocal graph
+            if next(calls) == STEPS_BEFORE_RECORDING and self._can_record:
+                graph = _record(step)
+                self._can_record = graph is not None
+            (graph.replay if graph else step)()
 
         return run
 

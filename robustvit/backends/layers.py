@@ -31,8 +31,6 @@ class Layers(TorchFunctionMode):
             func = self.conv2d
         elif func is F.scaled_dot_product_attention:
             func = self.attention
-        elif func is Tensor.view:
-            func = self.view
         return func(*args, **(kwargs or {}))
 
     def stays_exact(self, weight: Tensor) -> bool:
@@ -66,13 +64,9 @@ class Layers(TorchFunctionMode):
         # The input's gradient through such a convolution is slow in cuDNN and oneDNN alike.
         patches = input.unflatten(3, (-1, width)).unflatten(2, (-1, height))
         patches = patches.permute(0, 2, 4, 1, 3, 5).flatten(3)
-        return F.linear(patches, weight.flatten(1), bias).permute(0, 3, 1, 2)
+        y = F.linear(patches, weight.flatten(1), bias).permute(0, 3, 1, 2)
+        # A user's own code may count on torch's layout.
+        return y if self.profile and self.profile.is_stock else y.contiguous()
 
     def attention(self, *arguments: Any, **options: Any) -> Tensor:
         return F.scaled_dot_product_attention(*arguments, **options)
-
-    def view(self, x: Tensor, *shape: Any, **options: Any) -> Tensor:
-        """Our convolutions put the channels last in memory, where `x.view(n, -1)` would raise."""
-        if x.is_contiguous() or options or isinstance(shape[0], torch.dtype):
-            return x.view(*shape, **options)
-        return x.reshape(*shape)

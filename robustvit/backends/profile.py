@@ -17,7 +17,7 @@ from robustvit.models.shortcuts import is_stock
 class Profile:
     # Safe to run from several threads, and to record as a CUDA graph.
     is_stock: bool
-    # The network's own tensors. Any other weight is computed anew in each pass.
+    # The network's own tensors that a pass leaves alone. Any other weight is read anew each time.
     weights: dict[int, Tensor]
     activation_bytes: int
     flops: int = 0
@@ -35,12 +35,19 @@ class Profile:
 class _LayerCalls(TorchFunctionMode):
     def __init__(self) -> None:
         self.calls: list[tuple[Tensor, tuple[int, ...]]] = []
+        self.exposed: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
         if func is F.linear or func is F.conv2d:
             self.calls.append((args[1] if len(args) > 1 else kwargs["weight"], output.shape))
+        elif getattr(func, "__self__", None) is torch._C.TensorBase.data:
+            self.exposed.add(id(args[0]))  # a write to `.data` leaves no other trace
         return output
+
+
+def _version(weight: Tensor) -> int:
+    return 0 if weight.is_inference() else weight._version
 
 
 @contextmanager
@@ -59,8 +66,12 @@ def profiling(network: nn.Module, image: Tensor) -> Iterator[Profile]:
         ):
             profile.activation_bytes += output.nbytes
 
+    versions = {key: _version(weight) for key, weight in weights.items()}
     with nn.modules.module.register_module_forward_hook(measure), _LayerCalls() as layers:
         yield profile
+    for key, version in versions.items():
+        if key in layers.exposed or _version(weights[key]) != version:
+            del weights[key]
     for weight, shape in layers.calls:
         profile.flops += 2 * weight.shape[1:].numel() * shape.numel()  # type: ignore[attr-defined]
     profile.stems = [weight for weight, _ in layers.calls if weight.shape[1] == image.shape[1]]

@@ -34,6 +34,16 @@ def input_gradient(loss: Tensor, x: Tensor, wanted: Tensor | None = None) -> Ten
     return torch.zeros_like(x) if gradient is None else gradient.contiguous() / GRADIENT_SCALE
 
 
+def agree(exact: Tensor, logits: Tensor, reduced: bool = False) -> bool:
+    """Whether only rounding tells these logits from the reference's."""
+    finite = exact[exact.isfinite()]
+    if not len(finite):
+        return False
+    spread = finite.max() - finite.min()
+    errors = rounding_error(exact, logits)[exact.amax(1).isfinite()]
+    return bool((errors <= MAX_LOGIT_ERROR[reduced] * spread).all())
+
+
 @dataclass(eq=False)
 class Pass:
     """`logits` maps [0,1] images to logits, as `backend` computes them."""
@@ -104,9 +114,7 @@ class Passes:
         reduced = tuned.backend.is_reduced
         logits, found = self.on_probe(tuned, gradient)
         tuned.error = float(error_scale(self._logits, logits, tuned.backend.dtype))
-        finite = self._logits[self._logits.isfinite()]
-        allowed = MAX_LOGIT_ERROR[reduced] * float(finite.max() - finite.min())
-        if not rounding_error(self._logits, logits) <= allowed:
+        if not agree(self._logits, logits, reduced):
             return False
         if not gradient:
             return True

@@ -77,6 +77,7 @@ def clean_pass(
                 loss = log_odds(output, exact.argmax(1) if label is None else label[part])
             gradients[part] = runner.gradient(loss, x)
         assert exact is not None
+        runner.check_tuning(x.detach(), exact)
         logits[part] = exact
         if searched and runner.reduces(gradient=False):
             rounded = runner.verdicts(x, reduced=True) if rounded is None else rounded

@@ -21,7 +21,7 @@ from robustvit.engine.jobs import Seen, Work
 from robustvit.engine.plan import Job
 from robustvit.engine.probe import ModelFailed
 from robustvit.engine.rows import Found, clean_pass
-from robustvit.engine.runner import Runner
+from robustvit.engine.runner import Runner, StartAgain
 from robustvit.engine.suite import CLEAN
 from robustvit.errors import RobustvitError, first_line
 from robustvit.image_cache import Shelf
@@ -97,6 +97,7 @@ class Run:
         self.labels = {runner: runner.labels(images) for runner in self.runners}
         # Images that were sound when the run began. The others go on without them.
         self.unreadable: list[Unreadable] = []
+        self.notes: list[str] = []
         rank, world = rank_and_world()
         self.leads, self.examples = rank == 0, ExamplePicker(ledger.folder, images.names)
         self.mine = np.arange(len(images)) % world == rank
@@ -159,6 +160,9 @@ class Run:
         try:
             work()
             return True
+        except StartAgain as change:
+            log.warning("%s", change)
+            self.notes.append(str(change))
         except (RuntimeError, MemoryError, ModelFailed) as error:
             if is_out_of_memory(error):
                 self._halve_batches()
@@ -198,8 +202,7 @@ class Run:
             advance(0, task.job.title)
             work, shelf = chunk.work(task, chunk.seen_by(task.source)), self._shelf(task)
             for found in work.run(torch.from_numpy(rows).to(chunk.clean.device)):
-                # A change of precision in mid-run gives images that belong on neither shelf.
-                if shelf and shelf is self._shelf(task):
+                if shelf:
                     keep(shelf, found, chunk.clean, chunk.keys(work.source))
                 self._record(task, work, found, advance)
 

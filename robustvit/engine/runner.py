@@ -1,6 +1,5 @@
 """A model as the engine runs it: its classes, its precision, its batch size and its pass counts."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,15 +12,18 @@ from robustvit.backends import tuned_backend
 from robustvit.backends.base import Backend
 from robustvit.data.image_set import ImageSet
 from robustvit.data.label_spaces import classes_for, model_labels
-from robustvit.engine.passes import Pass, Passes, input_gradient
+from robustvit.engine.passes import Pass, Passes, agree, input_gradient
 from robustvit.engine.precision import MIN_FLOPS_FOR_REDUCING, breaks_band
 from robustvit.engine.probe import blaming, probe
 from robustvit.errors import RobustvitError
 from robustvit.models.classifier import Classifier, device_of, resized
 from robustvit.models.shortcuts import Function
 
-log = logging.getLogger(__name__)
 MAX_SLOTS = 1024
+
+
+class StartAgain(Exception):
+    """The model now runs in a more exact way, so the work in flight has to be done again."""
 
 
 @contextmanager
@@ -124,12 +126,23 @@ class Runner:
 
     def check_rounding(self, exact: Tensor, rounded: Tensor, band: Tensor) -> None:
         """Stop reducing if fp32 shows that these margins' bands were too narrow."""
-        if self.precision != "fp32" and breaks_band(exact, rounded, band).any():
-            log.warning(
-                "%s rounds worse in %s than its clean images showed; going on in fp32.",
-                *(self.model.name, self.precision),
+        if breaks_band(exact, rounded, band).any():
+            was, self.precision = self.precision, "fp32"
+            raise StartAgain(
+                f"{self.model.name} rounded worse in {was} than its clean images showed, so it "
+                "went on in fp32. With --precision fp32, its earlier outcomes are exact too."
             )
-            self.precision = "fp32"
+
+    def check_tuning(self, x: Tensor, logits: Tensor) -> None:
+        """A user's own code may branch where the probe did not, so real images check it too."""
+        reference = self.passes.reference
+        if self.profile.is_stock or self.chosen(False, gradient=False) is reference:
+            return
+        with torch.no_grad():
+            if not agree(self(x, reference), logits):
+                self.passes.use(Backend)
+                name = self.model.name
+                raise StartAgain(f"{name} differs on the tuned back end, so it went on without it.")
 
     def _logits(self, network: Function, x: Tensor) -> Tensor:
         x = self.model.normalize(resized(x, self.model.preprocessing.size))

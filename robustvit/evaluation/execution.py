@@ -17,7 +17,7 @@ from robustvit.files import digest, write_text
 from robustvit.progress import progress_bar
 from robustvit.report.formats import write_reports
 from robustvit.results.folder import turn
-from robustvit.results.manifest import Manifest
+from robustvit.results.manifest import Manifest, joined, read_manifest, write_manifest
 from robustvit.results.reuse import UNREADABLE_LIST, carry_over
 from robustvit.results.summary import Summary
 
@@ -66,6 +66,9 @@ def execute(run: Run, progress: bool) -> Summary:
     def report() -> Summary:
         run.ledger.flush()
         with turn(folder):
+            if run.notes:
+                manifest = read_manifest(folder)
+                write_manifest(folder, joined(manifest, manifest | {"notes": run.notes}))
             summary = Summary([folder])
             write_reports(summary)
         return summary

@@ -20,15 +20,15 @@ def settle_precision(
     With `auto`, a run that was begun on another machine or release goes on as it began.
     `folder_for` gives the folder that a run with some manifest would have.
     """
-    precision = asked
+    precision, gains = asked, any(runner.gains_from_reducing for runner in runners)
     if asked == "auto":
         first = runners[0]
-        gains = any(runner.gains_from_reducing for runner in runners)
         fastest = first.passes.kind.fast_precision(first.device) if gains else "fp32"
         folders = [folder_for(manifest | {"precision": each}) for each in (fastest, *DTYPES)]
         folders += [Path(reuse)] if reuse else []
         begun = next((folder for folder in folders if (folder / FILE_NAME).is_file()), None)
         precision = read_manifest(begun)["precision"] if begun else fastest
     for runner in runners:
-        runner.precision = precision if asked != "auto" or runner.gains_from_reducing else "fp32"
+        is_left_exact = asked == "auto" and gains and not runner.gains_from_reducing
+        runner.precision = "fp32" if is_left_exact else precision
     return precision

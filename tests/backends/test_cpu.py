@@ -11,8 +11,9 @@ import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.data import TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
-from toys import CPU, Then, digit_dataset, repeatable, run_attack, seeded, verdicts
+from toys import CPU, Then, digit_dataset, held_out_digits, repeatable, run_attack, seeded, verdicts
 
 import robustvit
 from robustvit.attacks.mi import MI
@@ -21,6 +22,7 @@ from robustvit.attacks.square import Square
 from robustvit.backends import cpu, onednn
 from robustvit.backends.cpu import TunedCpu
 from robustvit.data.preprocessing import Preprocessing
+from robustvit.devices import measuring_on
 from robustvit.engine.runner import Runner, borrowed
 from robustvit.models.classifier import Classifier
 from robustvit.models.ensemble import ensemble_of
@@ -227,6 +229,54 @@ def test_a_model_that_the_tuned_path_would_change_runs_on_the_reference():
     runner, x = runner_for(network, "bf16"), torch.rand(4, 3, 32, 32)
     assert runner.chosen(True, gradient=False) is runner.passes.reference
     assert torch.equal(runner.verdicts(x), network(x))
+
+
+class Sly(nn.Module):
+    """Its trick changes dark images, and never the probe's noise."""
+
+    def __init__(self, trick):
+        super().__init__()
+        self.trick, self.mix = trick, nn.Conv2d(1, 8, 1)
+        self.wide, self.head = nn.Conv2d(8, 64, 3), nn.Linear(2304, 10)
+        self.register_buffer("plain", self.mix.weight.detach().clone())
+
+    def forward(self, x):
+        gain = torch.where(x.flatten(1).median(1).values < 0.2, -3.0, 1.0)
+        if self.trick == "data":
+            self.mix.weight.data = self.plain * gain.min()
+        elif self.trick == "copy":
+            self.mix.weight.copy_(self.plain * gain.min())
+        y = self.wide(self.mix(x))
+        if self.trick == "view":
+            y.view(len(y), -1).mul_(gain[:, None])
+        elif self.trick == "branch" and gain.min() < 0:
+            self.wide.weight.data.neg_()
+            y = self.wide(self.mix(x))
+            self.wide.weight.data.neg_()
+        return self.head(y.relu().flatten(1))
+
+
+@pytest.mark.parametrize("trick", ["data", "copy", "view", "branch"])
+def test_a_model_that_writes_to_its_weights_or_through_a_view_keeps_its_outputs(monkeypatch, trick):
+    monkeypatch.setattr(cpu, "MIN_FLOPS_FOR_KERNELS", 1)
+    torch.manual_seed(0)
+    network, (x, _) = Sly(trick).eval().requires_grad_(False), held_out_digits(40)
+    x = x * (x > 0.7)
+    data = TensorDataset(x, network(x).argmax(1))
+    assert robustvit.evaluate(network, data, "clean", device="cpu").rows[0].accuracy == 100
+    if trick != "branch":  # the probe alone finds these, as `eval` needs
+        runner = Runner(Classifier(network, Preprocessing((8, 8), 1)), CPU)
+        torch.testing.assert_close(runner.verdicts(x), network(x), atol=1e-4, rtol=1e-4)
+
+
+def test_bf16_training_inside_an_evaluation_sees_its_new_weights():
+    """Surrogates are fitted there."""
+    layer, backend = nn.Linear(4, 1, bias=False), TunedCpu(CPU, "bf16")
+    with measuring_on(CPU):
+        for value in (1.0, 2.0):
+            nn.init.constant_(layer.weight, value)
+            with backend.training():
+                assert layer(torch.ones(1, 4)) == 4 * value
 
 
 def test_a_fooled_image_skips_its_backward_pass_and_nothing_else_changes(monkeypatch, threads):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import timm
@@ -239,6 +240,21 @@ def test_a_compiler_that_fails_costs_only_speed(monkeypatch, caplog):
     ]
     assert verdicts(runs[0].folder) == verdicts(runs[1].folder)
     assert "going on without it" in caplog.text
+
+
+@pytest.mark.parametrize("can_record", [True, False])
+def test_a_lasting_step_is_recorded_once_and_runs_once_at_each_call(monkeypatch, can_record):
+    ran = []
+
+    def record(step):
+        ran.append("record")
+        return SimpleNamespace(replay=lambda: ran.append("replay")) if can_record else None
+
+    monkeypatch.setattr("robustvit.backends.cuda._record", record)
+    step = Cuda(torch.device("cuda")).replayed(lambda: ran.append("eager"))
+    for _ in range(11):
+        step()
+    assert ran == ["eager"] * 8 + ["record"] + ["replay" if can_record else "eager"] * 3
 
 
 @pytest.mark.parametrize("tf32", [False, True])

@@ -133,6 +133,11 @@ def test_the_cap_evicts_the_oldest_but_never_this_runs_own(attack, monkeypatch):
     outcomes, crafted = attack()
     assert outcomes == expected and 0 < crafted < needed
 
+    time.sleep(0.1)
+    monkeypatch.setenv("ROBUSTVIT_CACHE_GB", "1e-9")
+    attack(seed=1)
+    assert not shards()
+
 
 @pytest.mark.parametrize("obstacle", ["full disk", "no folder", "cap of 0"])
 def test_a_cache_that_cannot_be_written_changes_nothing(attack, monkeypatch, obstacle):
@@ -156,6 +161,7 @@ def test_the_command_lists_and_clears(attack, command, monkeypatch):
     assert Path(".cache/surrogates").is_dir()
     monkeypatch.setenv("ROBUSTVIT_CACHE_GB", "lots")
     assert "number of gigabytes" in command("cache")[2]
+    assert command("cache clear")[0] == 0
 
 
 def test_kills_and_concurrent_runs_leave_a_sound_cache(fork):

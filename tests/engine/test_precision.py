@@ -141,15 +141,17 @@ def test_a_model_that_breaks_in_reduced_precision_gets_fp32s_outcomes(change):
 
 
 @pytest.mark.parametrize("stock", [False, True])
-def test_an_error_that_only_attacks_bring_out_ends_the_reducing(request, caplog, stock):
+def test_an_error_that_only_attacks_bring_out_ends_the_reducing(request, tmp_path, stock):
     if stock:
         request.getfixturevalue("toys_are_stock")
-    x, y = held_out_digits(300)
+    suite = suite_file(tmp_path, "cells: [{attack: fgsm, eps: [0.01, 0.1]}]")
     model = when_reduced(lambda x: torch.where(off_the_grid(x), x.flip(2), x))
-    found = run_attack(FGSM(eps=0.01), model, x, y, precision="bf16")
-    assert "going on in fp32" in caplog.text
-    if not stock:  # every verdict on a user's own code is checked
-        assert torch.equal(found.fooled, run_attack(FGSM(eps=0.01), hard_model(), x, y).fooled)
+    reduced, exact = (
+        robustvit.evaluate(model, digit_dataset(300), suite, precision=p, **ON_A_CPU)
+        for p in ("bf16", "fp32")
+    )
+    assert "went on in fp32" in (reduced.folder / "report.md").read_text()
+    assert verdicts(reduced.folder) == verdicts(exact.folder)
 
 
 def test_targets_score_transferred_images_as_fp32_does(tmp_path, toys_are_stock):
