@@ -24,6 +24,8 @@ TILE_BYTES_A_CORE = 32 << 20
 FORWARD_TILE = 4
 # For an image. Below this, catching the layers costs more than other kernels save.
 MIN_FLOPS_FOR_KERNELS = 500_000
+# Below this a pass is over before torch's own threads have stopped waiting for more work.
+MIN_FLOPS_FOR_THREADS = 100_000_000
 RESHAPES = {
     Tensor.view,
     Tensor.reshape,
@@ -156,14 +158,15 @@ class TunedCpu(Backend):
             return function(x)
         # A user's own code may not be safe in threads, so all cores share each of its tiles.
         threads = torch.get_num_threads()
-        cores, workers = (1, threads) if profile.is_stock else (max(threads, 2), 1)
+        threaded = profile.is_stock and profile.flops >= MIN_FLOPS_FOR_THREADS
+        cores, workers = (1, threads) if threaded else (max(threads, 2), 1)
         rows = max(TILE_BYTES_A_CORE * cores // profile.activation_bytes, cores // 2, 1)
         size = 1 << rows.bit_length() - 1
         if size < FORWARD_TILE and not (self.is_reduced or x.requires_grad):
             size = math.gcd(FORWARD_TILE, max(len(x) // workers, 1))
         elif not self.is_reduced:  # as many tiles, but even ones
             size = math.ceil(len(x) / math.ceil(len(x) / size))
-        return in_tiles(function, x, size, threaded=profile.is_stock, uniform=self.is_reduced)
+        return in_tiles(function, x, size, threaded, uniform=self.is_reduced)
 
     @contextmanager
     def training(self) -> Iterator[None]:  # type: ignore[override]

@@ -154,6 +154,7 @@ def test_tuned_passes_give_the_networks_logits_and_gradients(monkeypatch, thread
     monkeypatch.setattr(onednn, "beats_blas", lambda: True)
     monkeypatch.setattr(onednn, "MIN_FLOPS_A_CALL", 0)
     monkeypatch.setattr(cpu, "TILE_BYTES_A_CORE", 1 << 20)
+    monkeypatch.setattr(cpu, "MIN_FLOPS_FOR_THREADS", 0)
     runner = runner_for(built(name), "bf16")
     x = torch.rand(5, 3, 32, 32, generator=seeded(0))
     for reduced, tolerance in ((False, 1e-3), (True, 0.3)):
@@ -209,6 +210,7 @@ def test_a_patched_forward_is_not_bypassed_by_a_shortcut():
 def test_only_the_libraries_own_networks_run_in_other_threads(monkeypatch, threads):
     threads(2)
     monkeypatch.setattr(cpu, "TILE_BYTES_A_CORE", 1)
+    monkeypatch.setattr(cpu, "MIN_FLOPS_FOR_THREADS", 0)
     for network, is_threaded in ((vit(), True), (Then(vit()), False)):
         runner, seen = runner_for(network), set()
         normalize = runner.model.normalize
@@ -285,6 +287,7 @@ def test_a_fooled_image_skips_its_backward_pass_and_nothing_else_changes(monkeyp
     y, attack = network(x).argmax(1), PGD(eps=0.02, step_size=0.004)
     together = run_attack(attack, network, x, y)
     monkeypatch.setattr(cpu, "TILE_BYTES_A_CORE", 1)
+    monkeypatch.setattr(cpu, "MIN_FLOPS_FOR_THREADS", 0)
     backward_rows, real_backward = [], onednn.Convolution.backward
 
     def counted(self, by_output, shape):
@@ -301,6 +304,7 @@ def test_a_fooled_image_skips_its_backward_pass_and_nothing_else_changes(monkeyp
 @pytest.mark.parametrize("name", ["deit", "resnet", "handwritten"])
 def test_in_bf16_neither_batch_size_nor_threads_change_a_pixel(monkeypatch, threads, name):
     monkeypatch.setattr(cpu, "TILE_BYTES_A_CORE", 1 << 20)
+    monkeypatch.setattr(cpu, "MIN_FLOPS_FOR_THREADS", 0)
     network, x = built(name).eval(), torch.rand(7, 3, 32, 32)
     y = network(x).argmax(1)
     for attack, transfer in ((MI(eps=0.03, steps=4), True), (Square(eps=0.1, queries=8), False)):
