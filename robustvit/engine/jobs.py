@@ -18,9 +18,9 @@ from robustvit.engine.rows import (
     is_correct,
     is_usable,
     regrouped,
-    scored,
 )
 from robustvit.engine.runner import Runner
+from robustvit.engine.scoring import scored
 from robustvit.engine.search import is_reduced, search
 from robustvit.engine.suite import CLEAN
 from robustvit.results.outcomes import Outcomes

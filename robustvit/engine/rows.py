@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from robustvit.attacks.losses import log_odds, margin
-from robustvit.engine.precision import is_sampled, lead
+from robustvit.attacks.losses import log_odds
 from robustvit.engine.runner import Runner
 
 # Why an image has no trustworthy verdict. Such an image never counts as robust.
@@ -67,36 +66,23 @@ def clean_pass(
     gradients, band = torch.empty_like(clean) if gradient else None, clean.new_zeros(len(clean))
     for part in chosen.split(runner.batch_size) if len(chosen) else ():
         x, rounded = clean.index_select(0, part), None
-        exact = None if gradient and not runner.reduces(True) else runner.verdicts(x)
-        if gradients is not None:
+        if gradients is None:
+            exact = runner.verdicts(x)
+        else:
             with torch.enable_grad():
                 output = runner(x.requires_grad_(), runner.chosen(True, gradient=True))
-                exact, rounded = (
-                    (output.detach(), None) if exact is None else (exact, output.detach())
-                )
+                exact = output.detach()
+                if runner.reduces(gradient=True):
+                    rounded, exact = exact, runner.verdicts(x.detach())
                 loss = log_odds(output, exact.argmax(1) if label is None else label[part])
-            gradients[part] = runner.gradient(loss, x)
-        assert exact is not None
-        runner.check_tuning(x.detach(), exact)
+            gradients[part], x = runner.gradient(loss, x), x.detach()
+        runner.check_tuning(x, exact)
         logits[part] = exact
         if searched and runner.reduces(gradient=False):
             rounded = runner.verdicts(x, reduced=True) if rounded is None else rounded
             band[part] = runner.chosen(True, gradient=False).band(exact, rounded)
     label = logits.argmax(1) if label is None else label
     return Rows(clean, label, key, logits, band, gradients, chosen)
-
-
-def scored(runner: Runner, rows: Rows, found: "Found", salt: str) -> Tensor:
-    """A target's logits on crafted images. Their top class is fp32's, whatever the precision."""
-    if not (runner.profile.is_stock and runner.reduces(gradient=False)):
-        return runner.verdicts(found.image)
-    logits, band = runner.verdicts(found.image, reduced=True), rows.band[found.row]
-    again = ~((lead(logits) > band) & is_usable(logits)) | is_sampled(rows.key[found.row], salt)
-    if again.any():
-        exact, top = runner.verdicts(found.image[again]), logits[again].argmax(1)
-        runner.check_rounding(margin(exact, top), margin(logits[again], top), band[again])
-        logits[again] = exact
-    return logits
 
 
 @dataclass(frozen=True)

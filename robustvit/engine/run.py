@@ -2,81 +2,34 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from robustvit.attacks.randomness import key_of
 from robustvit.data.image_set import ImageSet, Unreadable
-from robustvit.data.stream import chunks, uploaded
+from robustvit.data.stream import chunks
 from robustvit.devices import is_out_of_memory, rank_and_world
-from robustvit.engine.crafted import CraftedCache, fetch, image_keys, keep
+from robustvit.engine.chunk import Chunk
+from robustvit.engine.crafted import CraftedCache, fetch, keep
 from robustvit.engine.examples import ExamplePicker
 from robustvit.engine.export import Export
-from robustvit.engine.jobs import Seen, Work
+from robustvit.engine.jobs import Work
 from robustvit.engine.plan import Job
 from robustvit.engine.probe import ModelFailed
-from robustvit.engine.rows import Found, clean_pass
+from robustvit.engine.rows import Found
 from robustvit.engine.runner import Runner, StartAgain
 from robustvit.engine.suite import CLEAN
+from robustvit.engine.tasks import Group, Task, groups_of
 from robustvit.errors import RobustvitError, first_line
 from robustvit.image_cache import Shelf
 from robustvit.progress import Advance
 from robustvit.results.outcomes import Ledger
 
 log = logging.getLogger(__name__)
-# Batches to a chunk. Only a chunk's last images run in a part-empty batch, which a GPU minds.
-CHUNK_BATCHES = {"cpu": 8, "cuda": 16}
-MOST_CHUNK_BYTES = 3 << 30
 EVERY_IMAGE = slice(None)
-
-
-@dataclass(frozen=True)
-class Task:
-    """A job, the model that it attacks, and the targets that its images are scored on."""
-
-    job: Job
-    source: Runner
-    targets: tuple[Runner, ...]
-
-    @property
-    def pairs(self) -> list[tuple[str, str]]:
-        return [(target.model.name, cell.id) for target in self.targets for cell in self.job.cells]
-
-    @cached_property
-    def weight(self) -> float:
-        forward, gradient = self.job.passes(len(self.source.classes), typical=True)
-        return forward + 2 * gradient
-
-
-@dataclass(frozen=True)
-class Group:
-    """Targets that see the same pixels, and so share decoding and transfer crafting."""
-
-    targets: tuple[Runner, ...]
-    tasks: list[Task]
-
-    @property
-    def chunk_size(self) -> int:
-        first = self.targets[0]
-        wanted = first.batch_size * CHUNK_BATCHES[first.device.type]
-        return max(min(wanted, MOST_CHUNK_BYTES // (4 * first.model.preprocessing.values)), 1)
-
-
-def _groups(
-    jobs: Sequence[Job], targets: Sequence[Runner], surrogates: dict[str, Runner]
-) -> Iterator[Group]:
-    by_geometry: dict[object, list[Runner]] = {}
-    for target in targets:
-        by_geometry.setdefault(target.model.preprocessing.geometry, []).append(target)
-    for alike in map(tuple, by_geometry.values()):
-        direct = [Task(job, t, (t,)) for t in alike for job in jobs if job.surrogate is None]
-        crafted = [Task(job, surrogates[job.surrogate], alike) for job in jobs if job.surrogate]
-        yield Group(alike, direct + crafted)
 
 
 class Run:
@@ -92,7 +45,7 @@ class Run:
         cache: CraftedCache | None = None,
     ) -> None:
         self.images, self.ledger, self.seed, self.export = images, ledger, seed, export
-        self.groups = list(_groups(jobs, targets, surrogates))
+        self.groups = list(groups_of(jobs, targets, surrogates))
         self.runners = [*targets, *surrogates.values()]
         self.labels = {runner: runner.labels(images) for runner in self.runners}
         # Images that were sound when the run began. The others go on without them.
@@ -222,60 +175,3 @@ class Run:
         for batch in outcomes:
             self.ledger.record(batch)
         advance(task.weight * len(found), task.job.title)
-
-
-class Chunk:
-    """Some images on the device, and each model's clean pass on them, made at first need."""
-
-    def __init__(self, run: Run, group: Group, index: np.ndarray, pixels: Tensor) -> None:
-        self.run, self.group, self.index, self.pixels = run, group, index, pixels
-        self.clean = uploaded(pixels, group.targets[0].device)
-        keys = [key_of(run.seed, run.images.names[at]) for at in index]
-        self.key = torch.tensor(keys, device=self.clean.device)
-        self.tasks = [task for task in group.tasks if len(self.pending(task))]
-        self._seen: dict[Runner, Seen] = {}
-        self._keys: dict[Runner, list[bytes]] = {}
-
-    def pending(self, task: Task) -> np.ndarray:
-        return np.flatnonzero(self.run.pending(task, self.index))
-
-    def _label(self, runner: Runner) -> Tensor | None:
-        labels = self.run.labels[runner]
-        return None if labels is None else torch.from_numpy(labels[self.index]).to(runner.device)
-
-    def seen_by(self, runner: Runner) -> Seen:
-        if runner not in self._seen:
-            own = [task for task in self.tasks if task.source is runner]
-            gradient = any(task.job.starts_clean and len(self.pending(task)) for task in own)
-            searched = any(runner in (task.source, *task.targets) for task in self.tasks)
-            label, chosen = self._label(runner), None
-            if label is not None and runner not in self.group.targets:
-                left = np.unique(np.concatenate([self.pending(task) for task in own]))
-                chosen = torch.from_numpy(left).to(runner.device)
-            rows = clean_pass(runner, self.clean, label, self.key, gradient, searched, chosen)
-            self._seen[runner] = Seen(runner, rows, self.index)
-        return self._seen[runner]
-
-    def unattacked(self, surrogate: Runner) -> Seen:
-        """Enough for scoring its cached images: no pass, unless predictions stand in for labels."""
-        if (label := self._label(surrogate)) is None:
-            return self.seen_by(surrogate)
-        rows = clean_pass(surrogate, self.clean, label, self.key, False, chosen=label[:0])
-        return Seen(surrogate, rows, self.index)
-
-    def keys(self, source: Seen) -> list[bytes]:
-        if source.runner not in self._keys:
-            self._keys[source.runner] = image_keys(source.rows, self.pixels)
-        return self._keys[source.runner]
-
-    def work(self, task: Task, source: Seen) -> Work:
-        # A target that already has these cells is not scored again.
-        lacking = [
-            target
-            for target in task.targets
-            if any(
-                self.run.ledger.missing(target.model.name, cell.id)[self.index].any()
-                for cell in task.job.cells
-            )
-        ]
-        return Work(task.job, source, [self.seen_by(target) for target in lacking])
