@@ -14,9 +14,11 @@ test: .venv/.installed-dev
 
 install: .venv/.installed
 
-# Offline, in the active environment. TARGET and SURROGATES may be local weights: FILE::arch=NAME.
+# Offline, in .venv or else the active environment.
+# TARGET and SURROGATES may be local weights: FILE::arch=NAME.
 TARGET ?= deit-small
 SURROGATES ?= vit-small resnet50
+gpu-check: PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 gpu-check: export HF_HUB_OFFLINE = 1
 gpu-check: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
 gpu-check:
