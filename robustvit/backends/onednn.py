@@ -74,7 +74,8 @@ class _Layer(ABC):
         self.dtype, self.arithmetic = dtype, arithmetic_for(dtype)
         self.weight = self._rounded(weight.detach())
         self.bias = None if bias is None else self._rounded(bias.detach()).contiguous()
-        self._packed: dict[int, Tensor] = {}
+        self._packed: dict[tuple[int, torch.Size], Tensor] = {}
+        self._layouts: dict[bytes, Tensor] = {}
 
     def _rounded(self, x: Tensor) -> Tensor:
         x = self._output(x)
@@ -87,11 +88,14 @@ class _Layer(ABC):
     def _pack(self, x: Tensor) -> Tensor: ...
 
     def _weight_for(self, x: Tensor) -> Tensor:
-        # The best layout depends on the number of threads. Given another, oneDNN packs it anew.
-        threads = torch.get_num_threads()
-        if threads not in self._packed:
-            self._packed[threads] = self._pack(x)
-        return self._packed[threads]
+        # The best layout depends on the threads and the input's shape. Given another layout,
+        # oneDNN converts it at every call, which takes ten times as long as the product.
+        key = (torch.get_num_threads(), x.shape)
+        if key not in self._packed:
+            packed = self._pack(x)
+            layout = torch.ops.mkldnn._get_mkldnn_serialized_md(packed).numpy().tobytes()
+            self._packed[key] = self._layouts.setdefault(layout, packed)
+        return self._packed[key]
 
 
 class Convolution(_Layer):
