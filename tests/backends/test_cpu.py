@@ -46,6 +46,15 @@ def assert_same_pass(ours, theirs, *inputs, tolerance=1e-4):
         assert (found - expected).norm() <= tolerance * expected.norm()
 
 
+def test_weights_are_packed_for_each_shape_and_stored_once_for_each_layout():
+    layer = onednn.Convolution(torch.randn(1152, 384, 1, 1), None, onednn.Window(), torch.float32)
+    layout = lambda packed: torch.ops.mkldnn._get_mkldnn_serialized_md(packed).numpy().tobytes()  # noqa: E731
+    inputs = [torch.randn(197 * images, 384).T[None, :, :, None] for images in (4, 1, 2, 3)]
+    used = [layer._weight_for(x) for x in inputs]
+    assert list(map(layout, used)) == [layout(layer._pack(x)) for x in inputs]
+    assert len(set(map(id, used))) == len(set(map(layout, used)))
+
+
 @repeatable(60)
 @given(
     *(pairs(1, 4), pairs(1, 4), pairs(0, 2), pairs(9, 12)),

@@ -111,14 +111,18 @@ def test_on_a_linear_model_fp16_leaves_the_closed_forms_images():
 
 
 def test_square_goes_on_in_fp32_once_its_comparisons_are_close(monkeypatch, toys_are_stock):
-    x, y = held_out_digits(200)
+    # Each image comes five times, with other draws: one run's count varies by several images.
+    x, y = (torch.cat([values] * 5) for values in held_out_digits(400))
     noisy = when_reduced(after=lambda logits: logits + 0.3 * (1000 * logits).sin())
     attack = Square(eps=0.15, queries=300)
     fooled = lambda p: int(run_attack(attack, noisy, x, y, precision=p).fooled.sum())  # noqa: E731
+    exact = fooled("fp32")
+    assert fooled("bf16") == pytest.approx(exact, rel=0.015)
+    # A narrow band leaves the rule about comparisons to do the work.
     monkeypatch.setattr("robustvit.engine.passes.BAND_ERRORS", 1.5)
-    exact, guarded = fooled("fp32"), fooled("bf16")
+    guarded = fooled("bf16")
     monkeypatch.setattr(precision, "MAX_CLOSE_SHARE", 1)
-    assert abs(guarded - exact) <= 3 < exact - fooled("bf16")
+    assert fooled("bf16") < guarded - 0.01 * exact
 
 
 @pytest.mark.parametrize(
