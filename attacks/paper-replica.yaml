@@ -3,6 +3,7 @@ description: "Tables 4 and 5 with the settings of the authors' scripts"
 preprocessing: {crop_pct: 0.875, crop_mode: center, interpolation: bicubic}
 surrogate_preprocessing: {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
 transfer_figure: top1
+whitebox_figure: top1
 note: >-
   The paper's AutoAttack column used torchattacks 3.2.4's composition. This one is the official
   composition; the two differ only on images that APGD-CE leaves.

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from robustvit.errors import RobustvitError
+from robustvit.keywords import naming_keywords
 
 if TYPE_CHECKING:
     from robustvit.evaluation.start import evaluate
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from robustvit.segmentation.training import train_segmenter
     from robustvit.training.start import train
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "RobustvitError",
     "evaluate",
@@ -41,4 +42,5 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'robustvit' has no attribute {name!r}")
-    return getattr(import_module(f"robustvit.{_HOMES[name]}"), name)
+    function = getattr(import_module(f"robustvit.{_HOMES[name]}"), name)
+    return globals().setdefault(name, naming_keywords(function))

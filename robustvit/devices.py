@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
@@ -17,6 +18,11 @@ def rank_and_world() -> tuple[int, int]:
     if "TORCHELASTIC_RUN_ID" not in os.environ and "LOCAL_RANK" not in os.environ:
         return 0, 1
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def spans_nodes() -> bool:
+    """Whether torchrun has started ranks on other machines too."""
+    return rank_and_world()[1] > int(os.environ.get("LOCAL_WORLD_SIZE") or sys.maxsize)
 
 
 def usable_cores() -> int:

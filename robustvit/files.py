@@ -45,11 +45,17 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             draft.unlink()
 
 
+def in_turn(path: Path) -> FileLock:
+    """For a file that several processes may need, and only one should make."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(path.with_name(f".{path.name}.lock"))
+
+
 def claim(place: Path, lock: Path) -> AbstractContextManager:
     """Hold `lock` for writing to `place`. The system frees it when its process dies."""
     try:
         lock.parent.mkdir(parents=True, exist_ok=True)
-        return FileLock(lock).acquire(timeout=0)
+        return FileLock(lock).acquire(timeout=0.3)  # another rank may be looking at it
     except Timeout as error:
         raise RobustvitError(f"another run is writing to {place}") from error
     except OSError as error:

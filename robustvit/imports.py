@@ -25,7 +25,7 @@ def import_object(path: str) -> Any:
 
 
 def code_hash(path: str, parts: Iterable[Any]) -> str:
-    """Of the files that define `path` and `parts`. Edited code is another model or attack."""
+    """Of the files that define `path` and `parts`. It changes with any edit to them."""
     names = {path.partition(":")[0], *(getattr(part, "__module__", "") for part in parts)}
     own = (sys.modules.get(name) for name in names if name.split(".")[0] not in LIBRARIES)
     files = filter(None, (getattr(module, "__file__", None) for module in own))

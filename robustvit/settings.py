@@ -127,6 +127,13 @@ def build(kind: type[T], values: Mapping[str, Any], place: str) -> T:
         if name not in values and field.default is field.default_factory is dataclasses.MISSING:
             raise RobustvitError(f"{place}: {name} is missing")
     hints = get_type_hints(kind)
+    # A key with nothing after it, such as `description:`, is YAML for an empty text or list.
+    optional = [
+        name for name, f in fields.items() if f.default in ("", ()) or f.default_factory is dict
+    ]
+    values = {
+        key: value for key, value in values.items() if value is not None or key not in optional
+    }
     typed = {key: convert(value, hints[key], f"{place}: {key}") for key, value in values.items()}
     try:
         return kind(**typed)

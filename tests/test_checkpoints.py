@@ -86,9 +86,7 @@ def test_torchvisions_resnet_is_known_by_its_tensors_however_it_is_wrapped(save)
 
 def test_tensors_that_do_not_settle_the_architecture_ask_for_it(deit):
     torch.save(deit.state_dict(), "w.pth")
-    with pytest.raises(
-        RobustvitError, match=r"deit_tiny_patch16_224, vit_tiny_patch16_224.*--arch"
-    ):
+    with pytest.raises(RobustvitError, match=r"deit_tiny_patch16_224, vit_tiny_patch16_224.*arch="):
         robustvit.load("w.pth")
     assert same_logits(robustvit.load("w.pth", arch="deit-tiny"), deit)
     assert robustvit.load("w.pth", arch="vit_tiny_patch16_224").preprocessing.mean == (0.5,) * 3
@@ -165,7 +163,7 @@ def test_saved_settings_are_read_where_they_are_clear_and_asked_for_where_not():
     reference = preprocessing(args=argparse.Namespace(val_crop_size=176, val_resize_size=220))
     assert (reference.size, reference.crop_pct) == ((176, 176), 0.8)
     assert preprocessing(args=argparse.Namespace(repeated_aug=True)).std == (0.229, 0.224, 0.225)
-    with pytest.raises(RobustvitError, match="give --mean and --std"):
+    with pytest.raises(RobustvitError, match="give mean= and std="):
         preprocessing(hyper_parameters={"mean": np.zeros(3), "std": np.ones(3)})
 
 
@@ -180,7 +178,7 @@ def test_no_network_and_no_normalisation_is_passed_over_in_silence():
     teacher, student = small(), small(seed=1)
     options = {"arch": "test_resnet", "mean": 0, "std": 1}
     torch.save({"teacher": teacher.state_dict(), "student": student.state_dict()}, "w.pth")
-    with pytest.raises(RobustvitError, match=r"teacher, student.*--weights-key"):
+    with pytest.raises(RobustvitError, match=r"teacher, student.*weights_key="):
         robustvit.load("w.pth", **options)
     with pytest.raises(RobustvitError, match="no EMA weights"):
         robustvit.load("w.pth", ema=True, **options)
@@ -315,7 +313,7 @@ def test_a_mistake_in_checkpoints_yaml_is_named_before_any_model_loads(no_downlo
 
 
 def test_a_checkpoint_from_a_later_release_says_so(digits_checkpoint):
-    torch.save(torch.load(digits_checkpoint, weights_only=True) | {"format_version": 2}, "c.pt")
+    torch.save(torch.load(digits_checkpoint, weights_only=True) | {"format_version": 99}, "c.pt")
     with pytest.raises(RobustvitError, match="upgrade robustvit"):
         robustvit.load("c.pt")
 

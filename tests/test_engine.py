@@ -25,6 +25,9 @@ from robustvit.attacks.fgsm import FGSM
 from robustvit.attacks.pgd import PGD
 from robustvit.engine.rows import FAULTS
 
+# The images on which a model with its own code shows its gradient, so that it is known again.
+PROBES = 6
+
 
 @pytest.mark.parametrize(
     "cell",
@@ -52,7 +55,7 @@ def test_fgsm_budgets_share_one_gradient_and_fooled_images_stop():
     gradient_rows = []
     counted = Then(model, before=lambda x: (gradient_rows.append(len(x) * x.requires_grad), x)[1])
     robustvit.evaluate(counted, TensorDataset(x, y), only="fgsm*")
-    assert sum(gradient_rows) == 32
+    assert sum(gradient_rows) == 32 + PROBES
     found = run_attack(PGD(eps=0.3, steps=50, step_size=0.1), model, x, y)
     assert found.fooled.all() and found.passes.max() < 5
 
@@ -73,7 +76,7 @@ def test_transfer_crafts_once_for_all_targets_and_never_stops_early(tmp_path):
     surrogate = Then(hard_model(), before=lambda x: (steps.append(len(x) * x.requires_grad), x)[1])
     targets = [Then(hard_model(), before=lambda x, p=power: x**p) for power in (0.8, 1.5)]
     summary = robustvit.evaluate(targets, TensorDataset(x, y), suite, surrogates=surrogate)
-    assert sum(steps) == 100 * 10
+    assert sum(steps) == 100 * 10 + PROBES
 
     crafted = torchattacks.BIM(copy.deepcopy(hard_model()).double(), 0.3, 0.03, 10)(x.double(), y)
     for name, target in zip(("Then-1", "Then-2"), targets, strict=True):

@@ -249,13 +249,13 @@ def test_only_outcomes_of_the_same_image_label_and_model_are_reused(tmp_path, ca
     Image.open(edited).rotate(90).save(edited)
     rows = [f"{p.name},{7 if p == relabelled else p.parent.name}" for p in data.glob("*/*.png")]
     (data / "labels.csv").write_text("\n".join(rows))
-    with pytest.raises(RobustvitError, match="--reuse first"):
+    with pytest.raises(RobustvitError, match='reuse="first"'):
         run("first")
     run("second", reuse="first")
     assert "Took 76 outcomes" in caplog.text
     assert verdicts(Path("second")) == verdicts(run("fresh").folder)
     for change in ({"seed": 1}, {"model": Then(hard_model(), torch.tanh)}):
-        with pytest.raises(RobustvitError, match="--reuse first holds a run with"):
+        with pytest.raises(RobustvitError, match='reuse="first" holds a run with'):
             run("third", reuse="first", **change)
 
 

@@ -67,10 +67,13 @@ def test_a_gate_needs_labels_and_a_table_nearby_is_pointed_out(command, flat, di
     assert status == 3 and "no accuracy to gate on" in err and "val.txt names these images" in out
 
 
-def test_eval_says_when_a_model_is_at_chance_in_a_guessed_order(command, tmp_path):
+def test_eval_stops_when_a_model_is_at_chance_in_an_assumed_order(command, tmp_path):
     digit_folders(tmp_path / "d", range(1300, 1500), "jabcdefghi")
-    out = command("eval --target toys:hard_model --channels 1 --input-size 8 --data d")[1]
-    assert "in sorted order" in out and "about chance" in out
+    status, out, err = command("eval --target toys:hard_model --data d")
+    assert (
+        (status, out) == (1, "") and "in sorted order (assumed)" in err and "output 0 is j" in err
+    )
+    assert "about chance" in command("eval --target toys:mlp --data d")[1]
 
 
 def test_images_saved_without_labels_never_pass_for_labelled_ones(flat):
@@ -125,7 +128,7 @@ def test_a_head_whose_classes_were_sorted_as_text_is_noticed():
     model, x, y = linear_problem(100, classes=14)
     as_text = sorted(range(14), key=str)
     reordered = Then(model, lambda logits: logits[:, as_text])
-    with pytest.raises(RobustvitError, match=r"0, 1, 10, 11 .* sorted as text.*--classes"):
+    with pytest.raises(RobustvitError, match=r"0, 1, 10, 11 .* sorted as text.*classes="):
         robustvit.evaluate(reordered, TensorDataset(x, y), "clean")
     named = robustvit.evaluate(reordered, TensorDataset(x, y), "clean", classes=as_text)
     assert named.rows[0].accuracy == 100

@@ -56,9 +56,9 @@ def test_every_named_model_is_one_that_timm_knows():
 def test_a_function_in_the_working_folder_is_a_target(command, tmp_path):
     (tmp_path / "my_models.py").write_text("from toys import normalised, hard_model\n")
     line = "attack --suite clean --target my_models:hard_model --data digits"
-    status, _, err = command(line)
+    assert command(line)[0] == 0
+    status, _, err = command(f"{line} --input-size 224 --channels 3")
     assert status == 1 and "failed on 3×224×224 input" in err
-    assert command(f"{line} --input-size 8 --channels 1")[0] == 0
 
 
 def test_imagenet_targets_get_vit_small_and_resnet152(tmp_path, no_downloads):
@@ -81,7 +81,7 @@ def test_a_surrogate_that_cannot_be_downloaded_is_an_error(tmp_path, deit, monke
 
     picture(tmp_path / "d/n01440764/a.png")
     monkeypatch.setattr(timm, "create_model", offline)
-    with pytest.raises(RobustvitError, match=r"surrogate vit-small: cannot download.*--surrogate"):
+    with pytest.raises(RobustvitError, match=r"surrogate vit-small: cannot download.*surrogates="):
         robustvit.evaluate(deit, tmp_path / "d", "blackbox-transfer")
 
 
@@ -101,7 +101,7 @@ def test_large_images_of_other_classes_get_a_new_head_on_the_backbone(tmp_path, 
         for name in ("red", "blue"):
             for n in range(count):
                 (tmp_path / "d" / split / name).mkdir(parents=True, exist_ok=True)
-                Image.new("RGB", (90 + n, 90), name).save(
+                Image.new("RGB", (90 + n, 84 + count), name).save(
                     tmp_path / "d" / split / name / f"{n}.png"
                 )
     robustvit.train(tmp_path / "d", arch="deit-tiny", input_size=80, steps=1)

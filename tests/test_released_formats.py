@@ -1,6 +1,7 @@
-"""Files that release 0.1.0 wrote. They are never written again."""
+"""Files that earlier releases wrote. They are never written again."""
 
 import csv
+import json
 import shutil
 from pathlib import Path
 
@@ -35,3 +36,13 @@ def test_a_run_folder_in_format_1_opens_whole(command):
     then = list(csv.DictReader((example / "results.csv").read_text().splitlines()))
     now = csv.DictReader(command("report --format csv", example)[1].splitlines())
     assert [{column: row[column] for column in then[0]} for row in now] == then
+
+
+def test_a_run_folder_in_format_1_resumes_without_computing_anything_again(command):
+    shutil.copytree(RELEASED / "run-1", "run")
+    shards, results = set(Path("run/outcomes").iterdir()), Path("run/results.csv").read_text()
+    line = f"attack --target {RELEASED}/finished-1.pt --data digits --limit 30 --allow-chance"
+    assert command(f"{line} --out run --suite {RELEASED}/run-1.yaml")[0] == 0
+    assert set(Path("run/outcomes").iterdir()) == shards
+    assert Path("run/results.csv").read_text() == results
+    assert json.loads(Path("run/manifest.json").read_text())["format_version"] == 2

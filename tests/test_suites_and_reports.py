@@ -59,7 +59,10 @@ def test_budgets_are_labelled_apart_and_a_bare_8_is_refused():
 
 def test_a_budget_past_the_suites_own_stretches_the_step():
     found = cells(["whitebox"], eps=["2/255", "64/255"])
-    assert [255 * found[cell].step_size for cell in ("pgd7-2", "pgd7-64")] == pytest.approx([2, 8])
+    steps = [255 * found[cell].step_size for cell in ("pgd7-2", "pgd7-64")]
+    assert steps == pytest.approx([2, 2.5 * 64 / 7])  # in proportion, 7 steps would reach 56
+    Path("s.yaml").write_text("cells: [{attack: bim, eps: 8/255, steps: 20, step_size: 1/255}]")
+    assert 255 * cells(["s.yaml"], eps=["32/255"])["bim-32"].step_size == pytest.approx(4)
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def test_another_run_never_overwrites_a_checkpoint_and_the_same_one_is_not_redon
     written = Path("ckpt.pt").stat().st_mtime_ns
     for change in ({"jigsaw": True}, {"seed": 1}, {"steps": 3}):
         with pytest.raises(
-            RobustvitError, match=f"other {next(iter(change))}; choose another --out"
+            RobustvitError, match=f"other {next(iter(change))}; choose another out="
         ):
             robustvit.train(**{"steps": 2} | TINY | change)
     robustvit.train(steps=2, **TINY)
@@ -258,7 +258,7 @@ def test_pretext_needs_no_labels_and_its_backbone_is_fine_tuned(tmp_path):
         tmp_path / "flat", recipe="digits", objective="pretext", steps=150, out="pre.pt", **TINY
     )
     assert pre.training["test"]["jigsaw_accuracy"] > 3 * 100 / 16
-    with pytest.raises(RobustvitError, match="--init"):
+    with pytest.raises(RobustvitError, match="init="):
         robustvit.load("pre.pt")
     assert robustvit.train(init="pre.pt", steps=150, device="cpu").training["test"]["top1"] > 50
 

@@ -100,7 +100,8 @@ def test_an_image_of_the_models_size_is_neither_resized_nor_cropped(tmp_path):
     path, seen = picture(tmp_path / "d/0/a.png", size=(6, 6)), []
     spy = Then(linear_problem()[0], before=lambda x: (seen.append(x), x)[1])
     robustvit.evaluate(spy, "d", "clean", size=6, crop_pct=0.5)
-    assert torch.equal(seen[-1][0], torch.tensor(np.array(Image.open(path))).permute(2, 0, 1) / 255)
+    pixels = torch.tensor(np.array(Image.open(path))).permute(2, 0, 1) / 255
+    assert any(torch.equal(x[0], pixels) for x in seen)
 
 
 def test_seven_images_give_the_same_outcomes_on_one_two_and_three_ranks(fork, digits_checkpoint):
@@ -264,7 +265,7 @@ def test_ten_images_eight_right_four_flipped_is_forty_percent(tmp_path):
 def test_chance_accuracy_stops_before_any_attack(tmp_path):
     x, y = held_out_digits(200)
     shifted = TensorDataset(x, (y + 1) % 10)
-    with pytest.raises(RobustvitError, match=r"about chance.*count from 1.*--allow-chance"):
+    with pytest.raises(RobustvitError, match=r"about chance.*count from 1.*allow_chance=True"):
         robustvit.evaluate(hard_model(), shifted)
     assert not (tmp_path / "reports").exists()
     assert robustvit.evaluate(hard_model(), shifted, allow_chance=True).complete

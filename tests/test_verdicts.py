@@ -1,6 +1,5 @@
 """Comparisons, the audit and the gate. The statistics are checked by simulation."""
 
-import csv
 import re
 import shutil
 import subprocess
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from toys import Then, digit_dataset, hard_model, run_attack
+from toys import Then, digit_dataset, hard_model, run_attack, table
 
 import robustvit
 from robustvit.attacks.pgd import PGD
@@ -21,10 +20,6 @@ from robustvit.results.audit import audit
 from robustvit.results.summary import Summary
 
 TRIALS = 2000
-
-
-def table(path):
-    return list(csv.DictReader(Path(path).read_text().splitlines()))
 
 
 @pytest.mark.parametrize("n", [30, 100, 1000])

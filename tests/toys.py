@@ -1,9 +1,12 @@
 """Small models and data that the tests share."""
 
+import csv
 import os
 import signal
 from functools import cache
+from io import BytesIO
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -16,9 +19,11 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import TensorDataset
 
+import robustvit
 from robustvit.data.preprocessing import Preprocessing
+from robustvit.engine.borrowing import borrowed
 from robustvit.engine.rows import clean_pass, regrouped
-from robustvit.engine.runner import Runner, borrowed
+from robustvit.engine.runner import Runner
 from robustvit.engine.search import search
 from robustvit.models.classifier import Classifier
 from robustvit.results import outcomes
@@ -159,6 +164,44 @@ def digit_folders(root, rows, names=tuple("0123456789")):
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray((x[row, 0] * 255).round().byte().numpy()).save(path)
     return root
+
+
+def png(image):
+    """A C×H×W tensor as the bytes of a file."""
+    stream = BytesIO()
+    pixels = (image * 255).round().byte().permute(1, 2, 0).squeeze(2).numpy()
+    Image.fromarray(pixels).save(stream, "PNG")
+    return stream.getvalue()
+
+
+def save(path, image):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(png(image))
+
+
+def fitted(network, x, y, steps=150):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        optimizer = torch.optim.Adam(network.train().parameters(), 1e-2)
+        for rows in torch.randint(len(x), (steps, 64)):
+            optimizer.zero_grad()
+            F.cross_entropy(network(x[rows]), y[rows]).backward()
+            optimizer.step()
+    network.zero_grad()
+    return network.eval()
+
+
+def right(model, x, y):
+    return int((model(x).argmax(1) == y).sum())
+
+
+def clean(model, data, **options):
+    """The row of clean accuracy."""
+    return robustvit.evaluate(model, data, "clean", **options).rows[0]
+
+
+def table(path):
+    return list(csv.DictReader(Path(path).read_text().splitlines()))
 
 
 def stored_model():

@@ -17,12 +17,19 @@ from robustvit.attacks.losses import log_odds
 # One row an image. The engine supplies `clean`, `label`, `key` (for randomness) and `age`
 # (steps taken). The attack supplies `x`, the point to try next, and whatever else it needs.
 State = dict[str, Tensor]
+# Each trait, and the methods on which it rests.
+SHARING_TRAITS = {
+    "starts_clean": ("init", "loss", "view"),
+    "nests": ("init", "loss", "view", "step", "last_age"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attack(ABC):
     name: ClassVar[str]
     title: ClassVar[str]
+    # Raised whenever the same parameters come to give other points, so that outcomes never mix.
+    version = 1
     norm = "linf"
     uses_gradient = True
     # The first point is the clean image and the loss is the default, so its gradient is shared.
@@ -34,6 +41,15 @@ class Attack(ABC):
     # The model sees a transformed image, so only another model can judge the result.
     only_transfers: ClassVar[bool] = False
     finds_smallest: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        """A trait that lets the engine share work is not inherited past a change of method."""
+        for trait, methods in SHARING_TRAITS.items():
+            promiser = next(kind for kind in cls.__mro__ if trait in vars(kind))
+            if any(
+                getattr(cls, name, None) is not getattr(promiser, name, None) for name in methods
+            ):
+                setattr(cls, trait, False)
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -50,6 +66,11 @@ class Attack(ABC):
     def effort(self) -> int | None:
         """Steps or queries, as a table shows them."""
         return getattr(self, "steps", None)
+
+    @property
+    def walk(self) -> tuple[float, int] | None:
+        """The size and the number of its steps, if they are fixed beforehand."""
+        return None
 
     def allows(self, x: Tensor, clean: Tensor) -> Tensor:
         low, high = x.amin((1, 2, 3)), x.amax((1, 2, 3))  # on a CPU, aminmax is far slower
@@ -76,9 +97,15 @@ class Stepper(Attack):
     # Even when it crafts for transfer, it ends at its first success.
     ends_at_success: ClassVar[bool] = False
     # It wants more than a mistake, so it goes on until `is_satisfied`.
-    outlasts_success: ClassVar[bool] = False
+    outlasts_success = False
     # If comparing losses is all that guides it: the entry of the state that holds the one to beat.
     compares_with: ClassVar[str | None] = None
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # The shared gradient is the default loss's, whatever a subclass declares.
+        if cls.loss is not Stepper.loss or cls.view is not Stepper.view:
+            cls.starts_clean = False
 
     @property
     @abstractmethod

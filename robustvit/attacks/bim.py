@@ -6,9 +6,8 @@ from torch import Tensor
 
 from robustvit.attacks.base import State, Stepper
 from robustvit.attacks.geometry import ascent, project
+from robustvit.attacks.step_size import step_for
 from robustvit.settings import PixelDistance
-
-USUAL_STEP = PixelDistance(2 / 255)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +17,17 @@ class BIM(Stepper):
 
     eps: PixelDistance
     steps: int = 10
-    step_size: PixelDistance = USUAL_STEP
+    # Unless it is stated, it follows the budget.
+    step_size: PixelDistance = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.step_size is None:
+            object.__setattr__(self, "step_size", step_for(self.eps, self.steps))
+
+    @property
+    def walk(self) -> tuple[float, int]:
+        return self.step_size, self.steps
 
     @property
     def last_age(self) -> int:

@@ -18,12 +18,24 @@ INSIDE = 1 - 1e-6
 class CW(Stepper):
     name, title = "cw", "CW"
     norm = "l2"
-    nests = True
 
     steps: int = 10
     c: float = 1.0
     kappa: float = 0.0
     learning_rate: float = 0.01
+
+    @property
+    def outlasts_success(self) -> bool:  # type: ignore[override]
+        """With `kappa`, an image goes on until it is wrong by that margin."""
+        return self.kappa > 0
+
+    @property
+    def nests(self) -> bool:  # type: ignore[override]
+        return not self.outlasts_success
+
+    @property
+    def version(self) -> int:  # type: ignore[override]
+        return 2 if self.outlasts_success else 1
 
     @property
     def last_age(self) -> int:
@@ -36,6 +48,9 @@ class CW(Stepper):
 
     def loss(self, logits: Tensor, state: State) -> Tensor:
         return margin(logits, state["label"]).clamp(max=self.kappa)
+
+    def is_satisfied(self, logits: Tensor, state: State) -> Tensor:
+        return margin(logits, state["label"]) >= self.kappa
 
     def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
         # The cost is |x - clean|² - c·loss, and x = (tanh w + 1) / 2.

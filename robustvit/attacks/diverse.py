@@ -76,7 +76,7 @@ class DIM(OnCopies):
 class BSR(OnCopies):
     name, title = "bsr", "BSR"
 
-    copies: int = 10
+    copies: int = 20
     blocks: int = 3
     most_degrees: float = 24.0
 

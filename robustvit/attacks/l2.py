@@ -13,14 +13,16 @@ from robustvit.attacks.fab import TargetedFAB
 from robustvit.attacks.geometry import per_image, project, random_direction
 from robustvit.attacks.pgd import PGD
 from robustvit.attacks.randomness import uniform
+from robustvit.attacks.square_shapes import for_any_shape
 
 
 @dataclass(frozen=True, kw_only=True)
 class PGDL2(PGD):
     name, title, norm = "pgd-l2", "PGD-L2", "l2"
+    nests = True
 
     eps: float  # type: ignore[assignment]
-    step_size: float  # type: ignore[assignment]
+    step_size: float = None  # type: ignore[assignment]
 
     def init(self, state: State, clean_logits: Tensor) -> State:
         clean, key, age = state["clean"], state["key"], state["age"]
@@ -68,7 +70,8 @@ class SquareL2(WholeBatch):
 
     def perturb(self, model: Subject, x: Tensor, label: Tensor, key: Tensor) -> Tensor:
         options = {"n_queries": self.queries, "resc_schedule": False, "seed": int(key[0]) % 2**32}
-        return SquareAttack(model, "L2", eps=self.eps, device=x.device, **options).perturb(x, label)
+        square = SquareAttack(model, "L2", eps=self.eps, device=x.device, **options)
+        return for_any_shape(square).perturb(x, label)
 
 
 @dataclass(frozen=True, kw_only=True)

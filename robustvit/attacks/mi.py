@@ -12,6 +12,7 @@ from robustvit.attacks.bim import BIM
 @dataclass(frozen=True, kw_only=True)
 class MI(BIM):
     name, title = "mi", "MI"
+    starts_clean = nests = True
 
     momentum: float = 1.0
 

@@ -7,6 +7,7 @@ import pyautoattack
 from torch import Tensor
 
 from robustvit.attacks.base import Stage, Subject, WholeBatch
+from robustvit.attacks.square_shapes import for_any_shape
 from robustvit.settings import PixelDistance
 
 
@@ -39,6 +40,7 @@ class OfficialAutoAttack(WholeBatch):
             model, eps=self.eps, norm=norm, seed=int(key[0]) % 2**32, device=x.device
         )
         official.apgd_targeted.n_target_classes = official.fab.n_target_classes = self.rivals
+        for_any_shape(official.square)
         if model.classes < 4:
             official.attacks_to_run.remove("apgd-t")
         return official.run_standard_evaluation(x.contiguous(), label, batch_size=len(x))[0]

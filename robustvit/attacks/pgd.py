@@ -12,7 +12,7 @@ from robustvit.attacks.randomness import noise_like
 @dataclass(frozen=True, kw_only=True)
 class PGD(BIM):
     name, title = "pgd", "PGD"
-    starts_clean = False
+    starts_clean, nests = False, True
 
     def init(self, state: State, clean_logits: Tensor) -> State:
         noise = noise_like(state["clean"], state["key"], state["age"])

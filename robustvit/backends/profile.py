@@ -21,6 +21,8 @@ class Profile:
     weights: dict[int, Tensor]
     activation_bytes: int
     flops: int = 0
+    # Its first layer with weights gets values outside [0,1], so the pixels have been normalised.
+    normalises: bool = False
     # The weights of the layers that read the pixels, and of those that give the logits.
     stems: list[Tensor] = field(default_factory=list)
     heads: list[Tensor] = field(default_factory=list)
@@ -36,10 +38,13 @@ class _LayerCalls(TorchFunctionMode):
     def __init__(self) -> None:
         self.calls: list[tuple[Tensor, tuple[int, ...]]] = []
         self.exposed: set[int] = set()
+        self.first_input: Tensor | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
         if func is F.linear or func is F.conv2d:
+            if not self.calls:
+                self.first_input = args[0] if args else kwargs["input"]
             self.calls.append((args[1] if len(args) > 1 else kwargs["weight"], output.shape))
         elif getattr(func, "__self__", None) is torch._C.TensorBase.data:
             self.exposed.add(id(args[0]))  # a write to `.data` leaves no other trace
@@ -72,6 +77,8 @@ def profiling(network: nn.Module, image: Tensor) -> Iterator[Profile]:
     for key, version in versions.items():
         if key in layers.exposed or _version(weights[key]) != version:
             del weights[key]
+    if (first := layers.first_input) is not None:
+        profile.normalises = bool(first.min() < -0.01 or first.max() > 1.01)
     for weight, shape in layers.calls:
         profile.flops += 2 * weight.shape[1:].numel() * shape.numel()  # type: ignore[attr-defined]
     profile.stems = [weight for weight, _ in layers.calls if weight.shape[1] == image.shape[1]]

@@ -2,9 +2,11 @@
 
 import gc
 import logging
+import os
 import signal
 import sys
 import warnings
+from pathlib import Path
 from typing import NoReturn
 
 import click
@@ -62,6 +64,9 @@ def launch() -> None:
 
 
 def main(args: list[str] | None = None) -> None:
+    for name in ("stdout", "stderr"):  # a job's launcher may have closed them
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     log = logging.getLogger("robustvit")
     log.setLevel(logging.INFO)

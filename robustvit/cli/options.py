@@ -22,6 +22,19 @@ def _numbers(context: click.Context, option: click.Parameter, text: str | None) 
     return None if text is None else text.lower().replace("x", ",").split(",")
 
 
+def _percent(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    value = click.FLOAT.convert(text.removesuffix("%"), option, context)
+    if not 0 <= value <= 100:
+        raise click.BadParameter(f"{text} is not from 0 to 100")
+    if 0 < value < 1 and not text.endswith("%"):
+        raise click.BadParameter(
+            f"{text} could mean {100 * value:g}% or {text}%; write one of those"
+        )
+    return value
+
+
 skip_option = click.option(
     "--skip-unreadable", is_flag=True, help="Leave unreadable images out, by name."
 )
@@ -68,7 +81,7 @@ verdict_options = together(
     ),
     click.option(
         "--fail-under",
-        type=click.FloatRange(0, 100),
+        callback=_percent,
         metavar="PERCENT",
         help="Exit with 3 if an accuracy is lower, or the audit doubts one.",
     ),

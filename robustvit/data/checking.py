@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 import PIL
+from PIL import Image
 from torch import Tensor
 
 from robustvit import __version__
-from robustvit.data.decoding import decode
+from robustvit.data.decoding import decode, stored_shape
 from robustvit.data.image_set import Images, ImageSet, Raw, Unreadable
 from robustvit.data.stream import each_image
 from robustvit.devices import rank_and_world
@@ -19,11 +20,23 @@ from robustvit.files import cache_folder, digest, write_text
 
 MOST_NAMED = 20
 BLOCK = 256
+# An image's content hash, channels, height, width and pixel hash.
+Findings = tuple[int, ...]
 
 
 def content_hash(raw: Raw) -> int:
     content = raw if isinstance(raw, bytes) else np.asarray(raw).tobytes()
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
+
+
+def pixel_hash(picture: Image.Image | Tensor) -> int:
+    """The same for a picture in any lossless format, grey or RGB, and for it as a tensor."""
+    if isinstance(picture, Tensor):
+        pixels = (picture.numpy().transpose(1, 2, 0) * 255).round().astype(np.uint8)
+        pixels = pixels.repeat(3, 2) if pixels.shape[2] == 1 else pixels
+    else:
+        pixels = np.asarray(picture.convert("RGB"))
+    return content_hash(repr(pixels.shape).encode() + pixels.tobytes())
 
 
 def content_hashes(images: ImageSet) -> np.ndarray:
@@ -35,24 +48,30 @@ def content_hashes(images: ImageSet) -> np.ndarray:
 
 
 def checked(
-    images: Images, skip_unreadable: bool = False, examine: Callable[[int, Raw], int] | None = None
+    images: Images,
+    skip_unreadable: bool = False,
+    with_pixels: bool = False,
+    examine: Callable[[int], object] | None = None,
 ) -> Images:
-    """The images with their hashes. Unreadable ones are an error, or are left out by name.
+    """The images with their hashes and shapes. Unreadable ones are an error, or are left out.
 
-    `examine` takes the place of the usual check of one image, and returns its hash.
+    `with_pixels` also hashes their pixels. `examine(index)` takes the place of decoding an image.
     """
     if images.hashes is not None:
         return images
 
-    def check(index: int, raw: Raw) -> int:
-        if not isinstance(raw, Tensor):
-            decode(raw, images.names[index], draft=True)
-        return content_hash(raw)
+    def check(index: int, raw: Raw) -> Findings:
+        if examine:
+            examine(index)
+            return _header_findings(index, raw)
+        name = images.names[index]
+        picture = raw if isinstance(raw, Tensor) else decode(raw, name, draft=not with_pixels)
+        return *_header_findings(index, raw)[:-1], pixel_hash(picture) if with_pixels else 0
 
-    if examine is None and rank_and_world()[1] > 1:
+    if not (examine or with_pixels) and rank_and_world()[1] > 1:
         found = _checked_among_ranks(images, check)
     else:
-        found = list(each_image(images, examine or check, range(len(images))))
+        found = list(each_image(images, check, range(len(images))))
     faults = {at: value for at, value in enumerate(found) if isinstance(value, Unreadable)}
     if faults and (not skip_unreadable or len(faults) == len(images)):
         raise RobustvitError(
@@ -63,26 +82,32 @@ def checked(
         names = some_of((images.names[at] for at in faults), MOST_NAMED)
         note = f"Left out: {len(faults):,} unreadable images ({names})."
         images = images.subset(set(range(len(images))) - faults.keys()).noting(note)
-    return replace(images, hashes=np.array([v for v in found if isinstance(v, int)], np.int64))
+    table = np.array([row for row in found if not isinstance(row, Unreadable)], np.int64)
+    pixel_hashes = table[:, 4] if with_pixels else None
+    return replace(images, hashes=table[:, 0], shapes=table[:, 1:4], pixel_hashes=pixel_hashes)
+
+
+def _header_findings(index: int, raw: Raw) -> Findings:
+    return content_hash(raw), *stored_shape(raw), 0
 
 
 def _checked_among_ranks(
-    images: ImageSet, check: Callable[[int, Raw], int]
-) -> list[int | Unreadable]:
+    images: ImageSet, check: Callable[[int, Raw], Findings]
+) -> list[Findings | Unreadable]:
     """Every rank hashes every image, but only the first to reach a block decodes it.
 
     A sound block leaves a mark that is named by its content, so no rank waits for an absent one.
     """
     rank, world = rank_and_world()
-    found: list[int | Unreadable] = content_hashes(images).tolist()
+    found = list(each_image(images, _header_findings, range(len(images))))
     starts, folder = range(0, len(images), BLOCK), cache_folder() / "checked"
     for start in np.roll(starts, -rank * len(starts) // world).tolist():
         block = slice(start, start + BLOCK)
         mark = folder / digest(found[block], __version__, PIL.__version__)[:32]
         if mark.exists():
             continue
-        hashes, found[block] = found[block], each_image(images, check, range(len(images))[block])
-        if found[block] == hashes:
+        before, found[block] = found[block], each_image(images, check, range(len(images))[block])
+        if found[block] == before:
             with suppress(RobustvitError):  # without a cache, each rank checks for itself
                 write_text(mark, "")
     return found

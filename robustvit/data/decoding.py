@@ -3,7 +3,7 @@
 from io import BytesIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from robustvit.data.image_set import Raw, Unreadable
@@ -62,6 +62,22 @@ def shape_of(raw: Raw, name: str) -> tuple[int, ...]:
         return tuple(raw.shape)
     picture = decode(raw, name)
     return len(picture.getbands()), picture.height, picture.width
+
+
+def stored_shape(raw: Raw) -> tuple[int, int, int]:
+    """`shape_of` from the header alone. Zeros if that cannot be read."""
+    if isinstance(raw, Tensor):
+        return raw.shape[0], raw.shape[1], raw.shape[2]
+    if isinstance(raw, np.ndarray):
+        return 1 if raw.ndim == 2 else 3, raw.shape[0], raw.shape[1]
+    try:
+        picture = Image.open(BytesIO(raw), formats=FORMATS) if isinstance(raw, bytes) else raw
+        has_exif = "exif" in picture.info  # looking for it elsewhere would decode a PNG
+        is_turned = has_exif and picture.getexif().get(ExifTags.Base.Orientation) in range(5, 9)
+    except Exception:  # decoding names the fault
+        return 0, 0, 0
+    height, width = picture.size if is_turned else picture.size[::-1]
+    return 1 if picture.mode == "L" or picture.mode.startswith("I") else 3, height, width
 
 
 def _eight_bit(picture: Image.Image) -> Image.Image:

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from itertools import filterfalse
+from itertools import filterfalse, islice
 from pathlib import Path
 
 from robustvit.data.decoding import SUFFIXES
@@ -38,6 +38,13 @@ def is_litter(name: str) -> bool:
 
 def subfolders(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not is_litter(path.name) and path.is_dir())
+
+
+def holds_more_images(folder: Path, count: int) -> bool:
+    """Whether more than `count` images lie below `folder`. It stops looking at that many."""
+    files = (name for _, _, names in os.walk(folder, followlinks=True) for name in names)
+    images = (name for name in files if Path(name).suffix.lower() in SUFFIXES)
+    return next(islice(filterfalse(is_litter, images), count, None), None) is not None
 
 
 def list_images(folder: Path, root: Path) -> tuple[list[str], tuple[str, ...]]:

@@ -11,9 +11,12 @@ from PIL import Image
 from torch import Tensor
 
 from robustvit.errors import RobustvitError
+from robustvit.facts import Fact, listed
 
 # An encoded file, 8-bit pixels (H×W or H×W×C), a picture, or C×H×W floats in [0,1].
 Raw = bytes | np.ndarray | Image.Image | Tensor
+# The name of a split that we drew ourselves.
+HELD_OUT = "held-out"
 
 
 class Unlabelled(RobustvitError):
@@ -41,11 +44,21 @@ class ImageSet:
     from_folders: bool = False
     # If not, all images are in one nameless class.
     labelled: bool = True
+    # The labels are one of a table's several columns of 0 and 1, so they fit two classes only.
+    yes_or_no: bool = False
+    # Saved by an attack. Nearly any change to a model's input raises its accuracy on these.
+    adversarial: bool = False
+    facts: tuple[Fact, ...] = ()
     notes: tuple[str, ...] = ()
     thread_safe: bool = True
+    # The files behind a Dataset's images, before its transforms.
+    originals: Callable[[int], bytes] | None = field(default=None, repr=False)
     rows: np.ndarray | None = field(default=None, repr=False)
-    # Of each image's content, once all have been found readable.
+    # Once all have been found readable: the hash of each image as it is stored, its channels,
+    # height and width, and, if asked for, the hash of its pixels.
     hashes: np.ndarray | None = field(default=None, repr=False)
+    shapes: np.ndarray | None = field(default=None, repr=False)
+    pixel_hashes: np.ndarray | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -53,6 +66,10 @@ class ImageSet:
     @property
     def title(self) -> str:
         return self.source + ("" if self.split == "all" else f" ({self.split})")
+
+    @property
+    def account(self) -> str:
+        return f"{self.source}: {listed(self.facts)}." if self.facts else f"{self.title}."
 
     @property
     def labels(self) -> list[str]:
@@ -69,6 +86,9 @@ class ImageSet:
     def noting(self, *notes: str) -> Self:
         return replace(self, notes=(*self.notes, *notes))
 
+    def knowing(self, *facts: Fact) -> Self:
+        return replace(self, facts=(*self.facts, *facts))
+
     def subset(self, indices: Iterable[int]) -> Self:
         chosen = np.array(sorted(indices), dtype=np.int64)
         return replace(
@@ -77,6 +97,16 @@ class ImageSet:
             targets=self.targets[chosen],
             rows=chosen if self.rows is None else self.rows[chosen],
             hashes=None if self.hashes is None else self.hashes[chosen],
+            shapes=None if self.shapes is None else self.shapes[chosen],
+            pixel_hashes=None if self.pixel_hashes is None else self.pixel_hashes[chosen],
+        )
+
+    def without(self, unwanted: np.ndarray, what: str) -> Self:
+        """Leave out the images that a mask marks, with a note that counts them as `what`."""
+        if not unwanted.any():
+            return self
+        return self.subset(np.flatnonzero(~unwanted)).noting(
+            f"Left out: {unwanted.sum():,} {what}."
         )
 
     def spread_order(self, seed: int) -> np.ndarray:
@@ -104,7 +134,7 @@ class ImageSet:
             raise RobustvitError(f"{self.source} has too few images to hold some out")
         order = self.spread_order(seed=-1)
         count = min(max(round(share * len(self)), 1), most)
-        return self.subset(order[count:]), replace(self.subset(order[:count]), split="held-out")
+        return self.subset(order[count:]), replace(self.subset(order[:count]), split=HELD_OUT)
 
 
 Images = TypeVar("Images", bound=ImageSet)

@@ -1,41 +1,37 @@
 """Read a table of labels. The images that are really there show where its data lies."""
 
 import csv
-import logging
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from io import StringIO
 from itertools import islice
 from pathlib import Path
 
+from robustvit.data.columns import (
+    NAME_TITLES,
+    LabelColumns,
+    one_hot_columns,
+    plain,
+    split_column,
+    titled_column,
+)
+from robustvit.data.image_set import Unlabelled
 from robustvit.errors import RobustvitError, some_of, suggestion
 from robustvit.files import read_text
 
-log = logging.getLogger(__name__)
 MOST_BYTES = 256 * 1024 * 1024
-# Headers of a label column, best first. Among the vaguer ones, two that disagree need a choice.
-CLEAR_HEADERS = (
-    *("truelabel", "trueclass", "groundtruth", "gt", "gtlabel"),
-    *("labelfrom0", "cleanpredictionfrom0", "label", "labels"),
-)
-LABEL_HEADERS = (
-    *CLEAR_HEADERS,
-    *("class", "synset", "wnid", "classname", "category", "classid", "classindex", "labelid"),
-    *("target", "predictionstring", "cleanprediction"),
-)
-NAME_HEADERS = ("image", "imageid", "img", "file", "filename", "path", "id")
-SPLIT_HEADERS = ("split", "subset", "set", "dataset", "partition", "usage", "phase")
+MAX_ROWS_ABOVE_A_HEADER = 20
 Row = tuple[int, list[str]]
 
 
 @dataclass(frozen=True)
 class Labels:
     labels: dict[str, str]
-    base: int | None
+    columns: LabelColumns
     notes: tuple[str, ...]
     # What a column of splits says of each image, if there is one.
     splits: dict[str, str]
@@ -76,6 +72,10 @@ class ImageIndex:
         )
 
 
+def lines_of(path: Path) -> list[str]:
+    return list(filter(None, map(str.strip, read_text(path, MOST_BYTES).splitlines())))
+
+
 def is_workbook(path: Path) -> bool:
     return path.suffix.lower() in (".xlsx", ".xls", ".ods")
 
@@ -87,40 +87,40 @@ def read_labels(path: Path, names: Sequence[str], column: str | None = None) -> 
     delimiter, name_at = _layout(path, text, images)
     rows = [row for row in _rows(path, text, delimiter) if any(row[1])]
     first = next(i for i, (_, cells) in enumerate(rows) if images.find(_cell(cells, name_at)))
-    header_at, label_at = _label_column(path, rows, first, name_at, column)
-    header = [_plain(cell) for cell in rows[header_at][1]] if header_at >= 0 else []
-    title = _cell(header, label_at)
-
-    split_at = next((at for at, name in enumerate(header) if name in SPLIT_HEADERS), None)
-    if len(header) > 2:
-        _announce(path, rows[header_at][1][label_at])
+    header_at, columns = _label_columns(path, rows, first, name_at, column)
+    header = rows[header_at][1] if header_at >= 0 else []
+    split_at, label_at = split_column(header), columns.places[0]
+    if plain(_cell(header, name_at)) == "imageid" and plain(columns.titles[0]) == "truelabel":
+        columns = replace(columns, base=1)  # NIPS 2017's table
 
     labels: dict[str, str] = {}
     splits: dict[str, str] = {}
     absent, has_open_quote = [], text.count('"') % 2
     for line, cells in rows[header_at + 1 :]:
-        name, label = _cell(cells, name_at), _cell(cells, label_at)
-        if delimiter == " " and not header:
-            label = " ".join(filter(None, cells[label_at:])) if label_at > name_at else label
+        name, typed = _cell(cells, name_at), [_cell(cells, at) for at in columns.places]
+        if delimiter == " " and not header and label_at > name_at:
+            typed = [" ".join(filter(None, cells[label_at:]))]
         if has_open_quote and any("\n" in cell for cell in cells):
             raise RobustvitError(f"{path}: a quote in the row of {name[:80]} is never closed")
-        matches = images.find(name)
+        matches, label = images.find(name), columns.label(typed)
         if not matches:
-            absent += [name] if name and label and _plain(label) != title else []
+            is_header_again = plain(typed[0]) == plain(columns.titles[0]) != ""
+            absent += [name] if name and label and not is_header_again else []
             continue
         place = f"{path}, line {line}"
         if len(matches) > 1:
             raise RobustvitError(f"{place}: {name} could be any of {some_of(matches)}")
         if not label:
-            raise RobustvitError(f"{place}: {name} has no label")
+            problem = "needs a 1 in exactly one class's column"
+            raise RobustvitError(
+                f"{place}: {name} {problem if columns.is_one_hot else 'has no label'}"
+            )
         if header and any(cells[len(header) :]):
             raise RobustvitError(f"{place}: more cells than the header has; quote the label")
-        label = label.split()[0] if title == "predictionstring" else label
-        label = _as_typed(label)
         if labels.setdefault(matches[0], label) != label:
             raise RobustvitError(f"{place}: {name} was already labelled {labels[matches[0]]}")
         if split_at is not None:
-            splits[matches[0]] = _cell(cells, split_at).lower()
+            splits[matches[0]] = _cell(cells, split_at)
 
     notes = []
     if absent:
@@ -130,25 +130,7 @@ def read_labels(path: Path, names: Sequence[str], column: str | None = None) -> 
     if unlabelled := [name for name in names if name not in labels]:
         examples = some_of(unlabelled, 3)
         notes.append(f"Left out: {len(unlabelled)} images not in {path.name} ({examples}).")
-    if title.startswith("cleanprediction"):
-        notes.append(f"The labels of {path.name} are a model's clean predictions, not true ones.")
-    is_nips_2017 = title == "truelabel" and "imageid" in header
-    base = 1 if is_nips_2017 else 0 if title.endswith("from0") else None
-    return Labels(labels, base, tuple(notes), splits)
-
-
-@cache
-def _announce(path: Path, column: str) -> None:
-    log.info("Labels are the column %s of %s.", column, path)
-
-
-def _as_typed(label: str) -> str:
-    """Undo a spreadsheet's 7.0 and numpy's 7.0e+00."""
-    label = unicodedata.normalize("NFKC", label)
-    if re.fullmatch(r"\d+([.,]0{1,2}|(\.\d+)?[eE]\+\d\d?)", label):
-        number = float(label.replace(",", "."))
-        return str(int(number)) if number.is_integer() else label
-    return label
+    return Labels(labels, columns, tuple(notes), splits)
 
 
 def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
@@ -181,7 +163,7 @@ def _layout(path: Path, text: str, images: ImageIndex) -> tuple[str, int]:
             return _numbered_column(path, text, scores)
     if "\0" in text:
         raise RobustvitError(f"{path} is not UTF-8 text; save it as UTF-8")
-    raise RobustvitError(
+    raise Unlabelled(
         f"{path}: no row has both a label and the name of an image, such as {images.example}"
     )
 
@@ -191,9 +173,9 @@ def _numbered_column(path: Path, text: str, scores: Counter[tuple[str, int]]) ->
     (delimiter, _), most = scores.most_common(1)[0]
     counts = {at: count for (used, at), count in scores.items() if used == delimiter}
     for _, cells in islice(_rows(path, text, delimiter), 20):
-        titles = [_plain(cell) for cell in cells]
+        titles = [plain(cell) for cell in cells]
         if named := [
-            titles.index(t) for t in NAME_HEADERS if t in titles and titles.index(t) in counts
+            titles.index(t) for t in NAME_TITLES if t in titles and titles.index(t) in counts
         ]:
             return delimiter, named[0]
     rivals = [at for at, count in counts.items() if count >= 0.8 * most]
@@ -202,22 +184,27 @@ def _numbered_column(path: Path, text: str, scores: Counter[tuple[str, int]]) ->
     return delimiter, rivals[0]
 
 
-def _label_column(
+def _label_columns(
     path: Path, rows: list[Row], first: int, name_at: int, wanted: str | None
-) -> tuple[int, int]:
-    """The header's row (-1 for none) and the labels' column."""
-    for header_at in reversed(range(first)):
-        cells = rows[header_at][1]
-        titles = [_plain(cell) if at != name_at else "" for at, cell in enumerate(cells)]
-        known = [t for t in ([_plain(wanted)] if wanted else LABEL_HEADERS) if t in titles]
-        if known and _cell(cells, name_at):
-            if titles.count(known[0]) > 1:
-                raise RobustvitError(f"{path}: two columns are called {known[0]}")
-            if known[0] not in CLEAR_HEADERS and not _agree(rows[first:], map(titles.index, known)):
-                raise RobustvitError(
-                    f"{path}: the columns {some_of(known)} disagree; choose with --label-column"
-                )
-            return header_at, titles.index(known[0])
+) -> tuple[int, LabelColumns]:
+    """The header's row (-1 for none) and the labels' columns."""
+
+    @cache
+    def column(at: int) -> list[str]:
+        return [_cell(cells, at) for _, cells in rows[first:] if _cell(cells, name_at)]
+
+    # Rows above the first image may be a title, the header, or images that are not there.
+    headers = [
+        (at, ["" if place == name_at else cell for place, cell in enumerate(cells)])
+        for at, (_, cells) in enumerate(rows[:first])
+        if _cell(cells, name_at)
+    ]
+    for header_at, titles in reversed(headers):
+        if found := titled_column(titles, column, wanted, path):
+            return header_at, found
+    for header_at, titles in [] if wanted else headers[:MAX_ROWS_ABOVE_A_HEADER]:
+        if found := one_hot_columns(titles, column):
+            return header_at, found
     above = [cell for cell in rows[first - 1][1] if cell] if first else []
     if wanted:
         hint = suggestion(wanted, above) if above else "it has no header"
@@ -227,18 +214,10 @@ def _label_column(
         choices = f" ({some_of(above, 12)})" if above else " under a header"
         raise RobustvitError(f"{path}: name the column of labels{choices} with --label-column")
     # A first row that names no image and is no longer than the rest is a header of other words.
-    return (0 if first == 1 and not Path(_cell(rows[0][1], name_at)).suffix else -1), others[0]
-
-
-def _agree(rows: list[Row], columns: Iterable[int]) -> bool:
-    """They group the images alike, as a class's number and its name do."""
-    values = [[_cell(cells, at).casefold() for _, cells in rows] for at in columns]
-    return {len(set(column)) for column in values} == {len(set(zip(*values, strict=True)))}
+    header_at = 0 if first == 1 and not Path(_cell(rows[0][1], name_at)).suffix else -1
+    title = _cell(rows[0][1], others[0]) if header_at == 0 else ""
+    return header_at, LabelColumns((others[0],), (title,), "assumed")
 
 
 def _cell(cells: list[str], at: int) -> str:
     return cells[at] if at < len(cells) else ""
-
-
-def _plain(title: str) -> str:
-    return re.sub(r"[\W_]", "", title.casefold())

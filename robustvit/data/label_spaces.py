@@ -3,15 +3,19 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from functools import cache
+from typing import Literal
 
 import numpy as np
 from timm.data import ImageNetInfo
 
-from robustvit.data.image_set import ImageSet
+from robustvit.data.image_set import ImageSet, natural_order
 from robustvit.errors import RobustvitError, some_of
+from robustvit.facts import Fact, Origin
 
+# The program that trained a model on class folders.
+Trainer = Literal["timm", "torchvision"]
 # In place of a mapping: the data's own numbering is the model's.
 BY_POSITION: dict[str, int] = {}
 
@@ -35,26 +39,59 @@ def classes_for(outputs: int) -> tuple[str, ...]:
     return imagenet_classes() if outputs == 1000 else placeholders(outputs)
 
 
-def model_labels(images: ImageSet, classes: tuple[str, ...], model: str) -> np.ndarray:
-    """For each image, the index of its class among the model's outputs."""
+def timm_order(name: str) -> list[tuple[int, str]]:
+    """timm numbers class folders without regard to case, and with 2 before 10."""
+    return natural_order(name.lower())
+
+
+def model_labels(
+    images: ImageSet, classes: tuple[str, ...], model: str, trainer: Trainer | None = None
+) -> np.ndarray:
+    """For each image, the index of its class among the outputs of the model called `model`.
+
+    If `classes` are only placeholders, the `trainer` tells how names became numbers.
+    """
+    if images.yes_or_no and len(classes) != 2:
+        raise RobustvitError(
+            "that --label-column is one of several columns of 0 and 1, so it fits two classes, "
+            f"and {model} has {len(classes)}; leave it out if there is a column for each class"
+        )
     present = [images.classes[index] for index in np.unique(images.targets)]
-    index_of = _match(images, present, classes, model)
+    index_of = _match(images, present, classes, model, trainer)
     if index_of is BY_POSITION:  # names can repeat, as ImageNet's two cranes do
         return images.targets
     return np.array([index_of.get(name, -1) for name in images.classes])[images.targets]
 
 
+def class_order(
+    images: ImageSet, classes: tuple[str, ...], origin: Origin, trainer: Trainer | None
+) -> Fact:
+    """How `model_labels` matches them. `origin` is that of the model's class names."""
+    by_number = images.numbered or all(map(str.isdecimal, images.classes))
+    if not is_placeholder(classes):
+        whose = "ImageNet's classes" if classes == imagenet_classes() else "classes by name"
+        return Fact(whose, origin)
+    if images.base_is_stated:
+        return Fact("classes by number", "stated")
+    if trainer and (images.from_folders or not by_number):
+        return Fact(f"classes in {trainer}'s order", "read")
+    return Fact("classes by number" if by_number else "classes in sorted order", "assumed")
+
+
 def _match(
-    images: ImageSet, present: list[str], classes: tuple[str, ...], model: str
+    images: ImageSet,
+    present: list[str],
+    classes: tuple[str, ...],
+    model: str,
+    trainer: Trainer | None,
 ) -> dict[str, int]:
     all_numbers = all(name.isdecimal() for name in present)
     if all_numbers and images.base_is_stated:
         return _by_number(images, present, len(classes), model)
-    unnamed = (
-        _for_unnamed(images, len(classes), all_numbers, model) if is_placeholder(classes) else None
-    )
-    if unnamed is not None:
-        return unnamed
+    if is_placeholder(classes):
+        unnamed = _for_unnamed(images, len(classes), all_numbers, model, trainer)
+        if unnamed is not None:
+            return unnamed
 
     exact = _positions(classes)
     loose = _spellings(classes)
@@ -95,15 +132,17 @@ def _positions(names: Sequence[str]) -> dict[str, int]:
 
 
 def _for_unnamed(
-    images: ImageSet, count: int, all_numbers: bool, model: str
+    images: ImageSet, count: int, all_numbers: bool, model: str, trainer: Trainer | None
 ) -> dict[str, int] | None:
     """A model without class names was trained on the data's own numbering, if that is clear."""
     if images.numbered:
         return BY_POSITION if len(images.classes) <= count else None
     if len(images.classes) != count or (all_numbers and not images.from_folders):
         return None
+    if trainer == "timm":
+        return _positions(sorted(images.classes, key=timm_order))
     as_imagefolder = sorted(images.classes)
-    if all_numbers and as_imagefolder != list(images.classes):
+    if all_numbers and not trainer and as_imagefolder != list(images.classes):
         raise RobustvitError(
             f"{model} could order the folders of {images.source} by number, or as ImageFolder "
             "does, with 10 before 2; say which with --label-base or --classes"
@@ -111,16 +150,29 @@ def _for_unnamed(
     return _positions(as_imagefolder)
 
 
+def first_number(numbers: Set[int], count: int, what: str, has_void: bool = False) -> int:
+    """Whether labels of `count` classes start at 0 or at 1, where they themselves show it.
+
+    With `has_void`, as among a picture's pixels, a 0 may also stand for no class.
+    """
+    if count in numbers and (has_void or 0 not in numbers):
+        return 1
+    if 0 in numbers and not has_void:
+        return 0
+    if max(numbers, default=count) > count:
+        return 1  # the caller names the labels that fit neither way
+    zero = ", with 0 for an unlabelled pixel" if has_void else ""
+    raise RobustvitError(
+        f"{what} run from {min(numbers, default=0)} to {max(numbers, default=0)}, so they could "
+        f"count from 0 or from 1{zero}; say which with --label-base"
+    )
+
+
 def _by_number(images: ImageSet, present: list[str], count: int, model: str) -> dict[str, int]:
     numbers = [int(name) for name in images.classes if name.isdecimal()]
     base = images.label_base
-    if base is None and 0 not in numbers and max(numbers) < count:
-        raise RobustvitError(
-            f"the labels of {images.source} run from {min(numbers)} to {max(numbers)}, so they "
-            "could count from 0 or from 1; say which with --label-base"
-        )
     if base is None:
-        base = 0 if 0 in numbers else 1
+        base = first_number(set(numbers), count, f"the labels of {images.source}")
     if outside := [name for name in present if not 0 <= int(name) - base < count]:
         raise RobustvitError(
             f"{model} has classes {base} to {count - 1 + base}, but {images.source} "

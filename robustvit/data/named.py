@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 from torchvision import datasets
 
+from robustvit.data.detect import Folder
+from robustvit.data.folders import list_images
 from robustvit.data.image_set import ImageSet
-from robustvit.data.labelling import open_folder
+from robustvit.data.labelling import read_folder
 from robustvit.errors import RobustvitError, first_line
 from robustvit.files import cache_folder
 
@@ -23,7 +25,8 @@ def open_named(name: str, split: str) -> ImageSet:
             folder = "train" if split == "train" else "val"
             datasets.Imagenette(root, folder, download=not (root / "imagenette2").exists())
             root /= "imagenette2"
-            return replace(open_folder(root / folder, root, folder, None, None), source=name)
+            names, _ = list_images(root / folder, root)
+            return replace(read_folder(Folder(root / folder, root, folder, names))[0], source=name)
         kind = datasets.CIFAR10 if name == "cifar10" else datasets.CIFAR100
         cifar = kind(root, train=split == "train", download=True)
     except (OSError, RuntimeError) as error:

@@ -2,119 +2,228 @@
 
 import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from robustvit.data.checking import content_hash
+from robustvit.data.columns import (
+    NAME_TITLES,
+    SPLIT_TITLES,
+    Column,
+    LabelColumns,
+    divided,
+    one_hot_columns,
+    plain,
+    split_column,
+    titled_column,
+)
 from robustvit.data.image_set import ImageSet, Unlabelled, index_classes
-from robustvit.errors import RobustvitError, first_line, suggestion
-from robustvit.files import cache_folder, digest, replacing
+from robustvit.devices import rank_and_world
+from robustvit.errors import RobustvitError, first_line, some_of, suggestion
+from robustvit.facts import Fact
+from robustvit.files import cache_folder, digest, in_turn, remove_drafts, replacing
 
-LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "wnid", "synset", "category")
+# Hugging Face gives -1 to an image whose label is withheld.
+NO_LABEL = {"", "-1"}
 
 
-@dataclass(frozen=True)
-class PackedImages:
-    """Parquet cannot seek to a row, so each file's images are unpacked once into the cache.
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            yield file
+    except pa.ArrowException as error:
+        raise RobustvitError(f"{path} is not readable Parquet: {first_line(error)}") from error
+
+
+@dataclass
+class Shard:
+    """One file. Parquet cannot seek to a row, so its images are unpacked once into the cache.
 
     A pack is the images end to end, then the offset of each, as int64.
     """
 
-    packs: list[Path]
-    offsets: list[np.ndarray]
-    first_rows: np.ndarray
+    path: Path
+    schema: pa.Schema
+    rows: int
+    pack: Path
+    offsets: np.ndarray | None = field(default=None, repr=False)
+
+    @classmethod
+    def at(cls, path: Path) -> "Shard":
+        status = path.stat()
+        version = digest(
+            os.fspath(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        )
+        pack = cache_folder() / "parquet" / f"{version[:24]}.pack"
+        with _opened(path) as file:
+            return cls(path, file.schema_arrow, file.metadata.num_rows, pack)
+
+    @property
+    def image_column(self) -> str:
+        found = [
+            column.name
+            for column in self.schema
+            if pa.types.is_binary(column.type)
+            or pa.types.is_large_binary(column.type)
+            or (pa.types.is_struct(column.type) and column.type.get_field_index("bytes") >= 0)
+        ]
+        if len(found) != 1:
+            problem = f"needs one column of encoded images, and has {len(found)}"
+            raise RobustvitError(f"{self.path} {problem}")
+        return found[0]
+
+    def texts(self, title: str) -> list[str]:
+        if title not in self.schema.names:
+            raise RobustvitError(f"{self.path} has no column {title}, as the other files have")
+        with _opened(self.path) as file:
+            values = file.read([title])[title].to_pylist()
+        return ["" if value is None or value != value else str(value) for value in values]
+
+    def class_names(self, title: str) -> tuple[str, ...]:
+        described = json.loads((self.schema.metadata or {}).get(b"huggingface", "{}"))
+        return tuple(described.get("info", {}).get("features", {}).get(title, {}).get("names", ()))
+
+    def images(self) -> Iterator[bytes]:
+        column = self.image_column
+        with _opened(self.path) as file:
+            batches = file.iter_batches(batch_size=128, columns=[column])
+            cells = (cell for batch in batches for cell in batch[column].to_pylist())
+            for row, cell in enumerate(cells):
+                if not (encoded := cell["bytes"] if isinstance(cell, dict) else cell):
+                    raise RobustvitError(f"{self.path}: row {row} holds no image bytes")
+                yield encoded
+
+    def unpacked(self) -> np.ndarray:
+        """The pack's offsets. Of several processes, one writes it and the others wait."""
+        if self.offsets is None and not self._finds_whole_pack():
+            with in_turn(self.pack):
+                if not self._finds_whole_pack():
+                    remove_drafts(self.pack)
+                    with replacing(self.pack) as stream:
+                        self.offsets = np.cumsum([0, *map(stream.write, self.images())])
+                        stream.write(self.offsets.astype(np.int64).tobytes())
+        assert self.offsets is not None
+        return self.offsets
+
+    def _finds_whole_pack(self) -> bool:
+        end = self.pack.stat().st_size - 8 * (self.rows + 1) if self.pack.exists() else -1
+        if end >= 0:
+            offsets = np.fromfile(self.pack, dtype=np.int64, offset=end)
+            self.offsets = offsets if (offsets[0], offsets[-1]) == (0, end) else None
+        return self.offsets is not None
+
+    def hashes(self) -> np.ndarray:
+        """Of each image, without the disk that unpacking takes."""
+        path = self.pack.with_suffix(".hashes")
+        if not path.exists() or path.stat().st_size != 8 * self.rows:
+            with replacing(path) as stream:
+                stream.write(np.fromiter(map(content_hash, self.images()), np.int64).tobytes())
+        return np.fromfile(path, dtype=np.int64)
+
+
+class PackedImages:
+    def __init__(self, shards: list[Shard]) -> None:
+        self.shards, self.first_rows = shards, np.cumsum([0] + [shard.rows for shard in shards])
 
     def __call__(self, index: int) -> bytes:
-        file = int(np.searchsorted(self.first_rows, index, side="right")) - 1
-        start, end = self.offsets[file][index - self.first_rows[file] :][:2]
-        with self.packs[file].open("rb") as stream:
+        at = int(np.searchsorted(self.first_rows, index, side="right")) - 1
+        start, end = self.shards[at].unpacked()[index - self.first_rows[at] :][:2]
+        with self.shards[at].pack.open("rb") as stream:
             stream.seek(start)
             return stream.read(end - start)
 
+    def unpack(self) -> None:
+        """Each rank starts at another file, so that they share the work."""
+        rank, world = rank_and_world()
+        first = rank * len(self.shards) // world
+        for shard in self.shards[first:] + self.shards[:first]:
+            shard.unpacked()
 
-def open_parquet(files: Sequence[Path], source: Path, split: str, column: str | None) -> ImageSet:
-    names, labels, packs, offsets, class_lists = [], [], [], [], set()
-    for path in files:
-        try:
-            with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-                image_column, label_column = _columns(path, file.schema_arrow, column)
-                class_lists.add(_class_names(file.schema_arrow, label_column))
-                values: list[Any] = [""] * file.metadata.num_rows
-                if label_column:
-                    values = file.read([label_column])[label_column].to_pylist()
-                pack = _unpack(path, file, image_column)
-        except pa.ArrowException as error:
-            raise RobustvitError(f"{path} is not readable Parquet: {first_line(error)}") from error
-        if any(value is None or value == -1 for value in values):
-            raise RobustvitError(f"{path} has rows without a label in column {label_column}")
-        within = path.name if source.is_file() else path.relative_to(source).as_posix()
-        names += [f"{within}#{row}" for row in range(len(values))]
-        labels += values
-        packs.append(pack)
-        table_start = pack.stat().st_size - 8 * (len(values) + 1)
-        offsets.append(np.fromfile(pack, dtype=np.int64, offset=table_start))
+    def hashes(self) -> np.ndarray:
+        return np.concatenate([shard.hashes() for shard in self.shards])
+
+
+def read_parquet(
+    files: Sequence[Path], source: Path, split: str, wanted: str | None, reads_labels: bool = True
+) -> tuple[ImageSet, dict[str, ImageSet]]:
+    """All the images, and their parts if there is a column of splits. No image is unpacked yet."""
+    shards = [Shard.at(path) for path in files]
+    names = [
+        f"{within}#{row}"
+        for shard in shards
+        for within in [
+            source.name if source.is_file() else shard.path.relative_to(source).as_posix()
+        ]
+        for row in range(shard.rows)
+    ]
     if not names:
         raise RobustvitError(f"{source} holds no images")
-    if len(class_lists) > 1:
-        raise RobustvitError(f"the Parquet files of {source} list different classes")
-    reader = PackedImages(packs, offsets, np.cumsum([0] + [len(o) - 1 for o in offsets]))
-    if classes := class_lists.pop():
-        if not set(labels) <= set(range(len(classes))):
-            raise RobustvitError(f"{source} has labels outside its {len(classes)} classes")
-        return ImageSet(str(source), names, classes, np.array(labels), reader, split, numbered=True)
-    classes, targets = index_classes([str(label) for label in labels])
-    if "" in classes and len(classes) > 1:
-        raise RobustvitError(f"{source} has rows without a label")
-    labelled = classes != ("",)
-    return ImageSet(
-        str(source), names, classes, targets, reader, split, label_base=None, labelled=labelled
-    )
-
-
-def _columns(path: Path, schema: pa.Schema, wanted: str | None) -> tuple[str, str]:
-    images = [
-        field.name
-        for field in schema
-        if pa.types.is_binary(field.type)
-        or pa.types.is_large_binary(field.type)
-        or (pa.types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0)
+    image_column = shards[0].image_column
+    titles = [
+        "" if each.name == image_column or pa.types.is_nested(each.type) else each.name
+        for each in shards[0].schema
     ]
-    if len(images) != 1:
-        raise RobustvitError(f"{path} needs one column of encoded images, and has {len(images)}")
-    others = {name.lower(): name for name in schema.names if name != images[0]}
-    for name in [wanted] if wanted else LABEL_COLUMNS:
-        if name.lower() in others:
-            return images[0], others[name.lower()]
-    if not wanted:
-        return images[0], ""
-    hint = suggestion(wanted, others.values()) if others else "it has only images"
-    raise Unlabelled(f"{path} has no column {wanted} (--label-column); {hint}")
 
+    @cache
+    def column(at: int) -> list[str]:
+        return [text for shard in shards for text in shard.texts(titles[at])]
 
-def _class_names(schema: pa.Schema, column: str) -> tuple[str, ...]:
-    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    return tuple(described.get("info", {}).get("features", {}).get(column, {}).get("names", ()))
-
-
-def _unpack(path: Path, file: pq.ParquetFile, column: str) -> Path:
-    status = path.stat()
-    version = digest(
-        os.fspath(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    targets, facts = np.zeros(len(names), np.int64), (Fact("Parquet", "read"),)
+    images = ImageSet(
+        str(source), names, ("",), targets, PackedImages(shards), split, labelled=False, facts=facts
     )
-    pack = cache_folder() / "parquet" / f"{version[:24]}.pack"
-    if not pack.exists():
-        with replacing(pack) as stream:
-            ends = [0]
-            for batch in file.iter_batches(batch_size=128, columns=[column]):
-                for image in batch[column].to_pylist():
-                    encoded = image["bytes"] if isinstance(image, dict) else image
-                    if not encoded:
-                        raise RobustvitError(f"{path}: row {len(ends) - 1} holds no image bytes")
-                    ends.append(ends[-1] + stream.write(encoded))
-            stream.write(np.array(ends, dtype=np.int64).tobytes())
-    return pack
+    if reads_labels and (columns := _label_columns(titles, column, wanted, files[0])):
+        images = _labelled(images, columns, column, shards)
+    split_at = split_column(titles)
+    return images, {} if split_at is None or split != "all" else divided(
+        images, column(split_at), source
+    )
+
+
+def _label_columns(
+    titles: list[str], column: Column, wanted: str | None, path: Path
+) -> LabelColumns | None:
+    if found := titled_column(titles, column, wanted, path):
+        return found
+    others = [title for title in titles if title]
+    if wanted:
+        hint = suggestion(wanted, others) if others else "it has only images"
+        raise Unlabelled(f"{path} has no column {wanted} (--label-column); {hint}")
+    others = [title for title in others if plain(title) not in (*NAME_TITLES, *SPLIT_TITLES)]
+    if len(others) != 1:
+        return one_hot_columns(titles, column)
+    at = titles.index(others[0])
+    repeats = len(set(column(at))) < len(column(at))  # unlike a caption or a number for each row
+    return LabelColumns((at,), (others[0],), "assumed") if repeats else None
+
+
+def _labelled(
+    images: ImageSet, columns: LabelColumns, column: Column, shards: list[Shard]
+) -> ImageSet:
+    labels = list(map(columns.label, zip(*map(column, columns.places), strict=True)))
+    if set(labels) <= NO_LABEL:
+        return images
+    if missing := [n for n, label in zip(images.names, labels, strict=True) if label in NO_LABEL]:
+        raise RobustvitError(
+            f"{images.source} has rows without a label in {some_of(columns.titles)} "
+            f"({some_of(missing, 3)})"
+        )
+    class_lists = {shard.class_names(columns.titles[0]) for shard in shards}
+    if len(class_lists) > 1:
+        raise RobustvitError(f"the Parquet files of {images.source} list different classes")
+    if named := () if columns.is_one_hot else class_lists.pop():
+        if not set(labels) <= set(map(str, range(len(named)))):
+            raise RobustvitError(f"{images.source} has labels outside its {len(named)} classes")
+        classes, targets = named, np.array(labels).astype(np.int64)
+    else:
+        classes, targets = index_classes(labels)
+    images = replace(images, classes=classes, targets=targets, numbered=bool(named), labelled=True)
+    return columns.applied_to(images, "its files" if len(shards) > 1 else shards[0].path.name)

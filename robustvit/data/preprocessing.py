@@ -74,9 +74,15 @@ class Preprocessing:
             picture = self._resize_and_crop(picture)
         return pil_to_tensor(picture).to(torch.float32) / 255
 
-    def __str__(self) -> str:
-        mean, std = (", ".join(f"{v:.4g}" for v in values) for values in (self.mean, self.std))
+    @property
+    def texts(self) -> tuple[str, str, str]:
+        """The input's shape, the way to it from another size, and the normalisation."""
+        mean, std = (" ".join(f"{v:.4g}" for v in values) for values in (self.mean, self.std))
         return (
-            f"{self.channels}×{self.size[0]}×{self.size[1]} input, {self.interpolation} resize, "
-            f"{self.crop_mode} crop {self.crop_pct:g}, mean {mean}, std {std}"
+            f"{self.channels}×{self.size[0]}×{self.size[1]} input",
+            f"{self.interpolation} resize and {self.crop_mode} crop {self.crop_pct:g}",
+            f"mean {mean} and std {std}",
         )
+
+    def __str__(self) -> str:
+        return ", ".join(self.texts)

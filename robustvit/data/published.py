@@ -9,9 +9,8 @@ import numpy as np
 
 from robustvit.data.folders import labelled_files, list_images
 from robustvit.data.image_set import ImageSet, Splits
-from robustvit.data.label_file import MOST_BYTES
+from robustvit.data.label_file import lines_of
 from robustvit.errors import RobustvitError
-from robustvit.files import read_text
 
 ANIMAL_NAME = re.compile(r"(\d+)_img")
 
@@ -43,10 +42,6 @@ def layout_name(root: Path) -> str | None:
     return layout[0] if layout else None
 
 
-def _lines(path: Path) -> list[str]:
-    return [line.strip() for line in read_text(path, MOST_BYTES).splitlines() if line.strip()]
-
-
 def _animals(folder: Path, root: Path, split: str) -> ImageSet:
     labels = {}
     names, notes = list_images(folder, root)
@@ -58,23 +53,23 @@ def _animals(folder: Path, root: Path, split: str) -> ImageSet:
 
 
 def _noisy_food(root: Path) -> ImageSet:
-    listed = (line.split("\t")[0] for line in _lines(root / "meta" / "imagelist.tsv")[1:])
+    listed = (line.split("\t")[0] for line in lines_of(root / "meta" / "imagelist.tsv")[1:])
     return labelled_files(root, {f"images/{n}": n.split("/")[0] for n in listed}, split="train")
 
 
 def _clean_food(root: Path) -> ImageSet:
     if not root.is_dir():
         raise RobustvitError(f"Food-101N is tested on Food-101; unpack that as {root}")
-    listed = _lines(root / "meta" / "test.txt")
+    listed = lines_of(root / "meta" / "test.txt")
     return labelled_files(root, {f"images/{n}.jpg": n.split("/")[0] for n in listed}, split="test")
 
 
 def _clothes(root: Path, lists: Path, kind: str, split: str) -> ImageSet:
     table = lists / f"{kind}_label_kv.txt"
-    classes = tuple(_lines(lists / "category_names_eng.txt"))
+    classes = tuple(lines_of(lists / "category_names_eng.txt"))
     try:
-        known = dict(line.rsplit(maxsplit=1) for line in _lines(table))
-        labels = {name: known[name] for name in _lines(lists / f"{kind}_{split}_key_list.txt")}
+        known = dict(line.rsplit(maxsplit=1) for line in lines_of(table))
+        labels = {name: known[name] for name in lines_of(lists / f"{kind}_{split}_key_list.txt")}
         images = labelled_files(root, labels, split=split)
         targets = np.array([range(len(classes)).index(int(labels[n])) for n in images.names])
     except RobustvitError:

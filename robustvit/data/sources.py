@@ -1,24 +1,25 @@
-"""Work out what kind of data `--data` points at, and which splits it has."""
+"""Open what `--data` points at: a name, a path or a Dataset."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from robustvit.data.decoding import SUFFIXES
-from robustvit.data.folders import subfolders, unlabelled_files
+from robustvit.data.copies import MAX_IMAGES_HASHED
+from robustvit.data.detect import Layout, detect, detect_folder
+from robustvit.data.folders import holds_more_images, list_images, unlabelled_files
 from robustvit.data.image_set import ImageSet, Splits, Unlabelled
-from robustvit.data.labelling import open_divided, open_folder, open_unlabelled, tables_in
+from robustvit.data.labelling import read_folder
 from robustvit.data.named import NAMES, open_named
-from robustvit.data.parquet import open_parquet
+from robustvit.data.parquet import PackedImages, Shard, read_parquet
 from robustvit.data.published import find_layout
-from robustvit.data.splits import choose_split, parquet_files, split_folders
+from robustvit.data.split_lists import listed_splits
+from robustvit.data.splits import choose_split, split_fact
 from robustvit.data.torch_dataset import open_dataset
 from robustvit.errors import RobustvitError, some_of
-
-# Marks a folder that `--save-adversarial` wrote.
-EXPORT_INDEX = "adversarial.json"
+from robustvit.facts import Fact
 
 
 @dataclass(frozen=True)
@@ -34,21 +35,52 @@ class Source:
     # For a task that has no use for labels, a folder is just its images.
     reads_labels: bool = True
 
-    def splits(self) -> Splits:
-        """Openers for train, val and test, or for `all` when the data is not divided."""
-        return {name: partial(self._open, opener) for name, opener in self._openers.items()}
+    def splits(self) -> list[str]:
+        """Some of train, val and test, or `all` when the data is not divided."""
+        return list(self._openers)
+
+    def has_labels(self, split: str) -> bool:
+        with suppress(Unlabelled):
+            return self._openers[split]().labelled
+        return False
 
     def open(self, split: str | None = None, needs_labels: bool = True) -> ImageSet:
         """That split; by default the one on which results are reported."""
-        splits = self.splits()
-        split = choose_split(splits, split, self.data)
-        images = splits[split]()
+        if isinstance(self.data, ImageSet):  # as the benchmarks pass one
+            return self.data
+        splits, notes = self.splits(), []
+        has_both = split is None and self.reads_labels and {"test", "val"} <= set(splits)
+        if has_both and not self.has_labels("test"):  # as in ImageNet and on Kaggle
+            splits.remove("test")
+            notes.append(f"The test split of {self.data} has no labels, so val is used.")
+        wanted, split = split, choose_split(splits, split, self.data)
+        images = self._openers[split]().noting(*notes)
+        images = images.knowing(split_fact(split, wanted, len(self.splits())))
         if not images.labelled and (needs_labels or self.label_base is not None):
             part = "" if split == "all" else f" for its {split} split"
             raise Unlabelled(
                 f"{self.data} has no labels{part}; give class folders, --labels or --label-column"
             )
-        return images
+        if isinstance(images.reader, PackedImages):
+            images.reader.unpack()
+        if self.label_base is None:
+            return images
+        return replace(images, label_base=self.label_base, base_is_stated=True)
+
+    def training_images(self) -> ImageSet | None:
+        """Those of a path's train split, if there are few enough to look for their copies."""
+        if (layout := self._layout) is None or "train" not in self._openers:
+            return None
+        with suppress(RobustvitError, OSError):  # a fault there must not stop the other splits
+            if folder := layout.folders.get("train"):
+                if holds_more_images(folder, MAX_IMAGES_HASHED):
+                    return None
+                return unlabelled_files(layout.root, list_images(folder, layout.root)[0])
+            files = layout.files.get("train", ())
+            if sum(Shard.at(path).rows for path in files) <= MAX_IMAGES_HASHED:
+                images = self._openers["train"]()
+                return images if len(images) <= MAX_IMAGES_HASHED else None
+        return None
 
     def record(self) -> dict[str, Any] | None:
         """What a checkpoint stores to find this data again, from any working folder."""
@@ -67,72 +99,59 @@ class Source:
         could_be = isinstance(self.data, str) and self.data in NAMES
         return could_be and (bool(self.named) or not Path(self.data).exists())
 
-    def _open(self, opener: Callable[[], ImageSet]) -> ImageSet:
-        images = opener()
-        if self.label_base is None:
-            return images
-        return replace(images, label_base=self.label_base, base_is_stated=True)
-
     @cached_property
-    def _openers(self) -> Splits:
-        """Kept, because only reading a whole table shows whether it has a column of splits."""
-        if isinstance(self.data, ImageSet):  # as the benchmarks pass one
-            return {"all": lambda: self.data}
-        if not isinstance(self.data, str | Path):
-            return {"all": partial(open_dataset, self.data)}
-        if self.is_named:
-            self._refuse(self.labels, self.label_column)
-            return {
-                split: partial(open_named, str(self.data), split) for split in ("train", "test")
-            }
+    def _layout(self) -> Layout | None:
+        if not isinstance(self.data, str | Path) or self.is_named:
+            return None
         root = Path(self.data).expanduser()
         if not root.exists():
             raise RobustvitError(
                 f"--data {root}: no such file or folder, nor one of {some_of(NAMES)}"
             )
-        if root.is_file() and root.suffix.lower() in SUFFIXES and not self.labels:
-            return {"all": partial(unlabelled_files, root.parent, [root.name])}
-        if root.is_file() and root.suffix.lower() != ".parquet":
-            raise RobustvitError(f"--data {root} is neither a folder nor a Parquet file")
-        if by_split := parquet_files(root):
-            self._refuse(self.labels)
-            return {
-                split: partial(open_parquet, files, root, split, self.label_column)
-                for split, files in by_split.items()
-            }
-        if (root / EXPORT_INDEX).exists():
-            root = _only_export(root)
-        if not self.labels and (published := find_layout(root)):
+        return detect(root, bool(self.labels), self.reads_labels)
+
+    @cached_property
+    def _openers(self) -> Splits:
+        return {split: cache(opener) for split, opener in self._find_openers().items()}
+
+    def _find_openers(self) -> Splits:
+        if isinstance(self.data, ImageSet):
+            return {"all": lambda: self.data}
+        if self.is_named:
+            self._refuse(self.labels, self.label_column)
+            return {s: partial(open_named, str(self.data), s) for s in ("train", "test")}
+        if (layout := self._layout) is None:
+            return {"all": partial(open_dataset, self.data)}
+        if layout.kind == "image":
+            return {"all": partial(unlabelled_files, layout.root.parent, [layout.root.name])}
+        if layout.kind == "published" and (published := find_layout(layout.root)):
             self._refuse(self.label_column)
-            return published[1]
-        labels = Path(self.labels) if self.labels else None
-        is_annotated = (root / "annotations").is_dir() and (root / "images").is_dir()
-        if is_annotated and not (self.reads_labels and (labels or tables_in(root))):
-            root /= "images"  # the annotations are no class, and no photographs
-        folders = split_folders(root, labels)
-        if not self.reads_labels:
-            return {s: partial(open_unlabelled, folder, root, s) for s, folder in folders.items()}
-        if "all" in folders and (labels or tables_in(folders["all"])):
-            whole, parts = open_divided(folders["all"], root, "all", labels, self.label_column)
-            return {
-                split: partial(replace, images)
-                for split, images in (parts | {"all": whole}).items()
-            }
-        return {
-            split: partial(open_folder, folder, root, split, labels, self.label_column)
-            for split, folder in folders.items()
-        }
+            fact = Fact(f"{published[0]} as published", "read")
+            return {s: partial(_knowing, opener, fact) for s, opener in published[1].items()}
+        if layout.kind == "parquet":
+            self._refuse(self.labels)
+        if (splits := [*layout.files, *layout.folders]) != ["all"]:
+            return {split: partial(self._read_split, layout, split) for split in splits}
+        # Only reading undivided data shows whether a column or some lists divide it after all.
+        whole, parts = self._read(layout, "all")
+        looks_for_lists = layout.folders and not (parts or self.labels)
+        listed = listed_splits(whole, layout.folders["all"]) if looks_for_lists else {}
+        return listed | {s: partial(replace, part) for s, part in (parts | {"all": whole}).items()}
+
+    def _read_split(self, layout: Layout, split: str) -> ImageSet:
+        return self._read(layout, split)[0]
+
+    def _read(self, layout: Layout, split: str) -> tuple[ImageSet, dict[str, ImageSet]]:
+        how = (self.label_column, self.reads_labels)
+        if layout.files:
+            return read_parquet(layout.files[split], layout.root, split, *how)
+        table = Path(self.labels) if self.labels else None
+        return read_folder(detect_folder(layout, split, table, self.reads_labels), *how)
 
     def _refuse(self, *options: object) -> None:
         for given in filter(None, options):
             raise RobustvitError(f"{self.data} carries its own labels, so {given} has no use")
 
 
-def _only_export(root: Path) -> Path:
-    sets = subfolders(root)
-    if len(sets) != 1:
-        names = some_of((folder.name for folder in sets), 12)
-        raise RobustvitError(
-            f"{root} holds one folder for each attack; point --data at one of {names}"
-        )
-    return sets[0]
+def _knowing(opener: Callable[[], ImageSet], fact: Fact) -> ImageSet:
+    return opener().knowing(fact)

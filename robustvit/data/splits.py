@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Collection
+from itertools import islice
 from pathlib import Path
 
-from robustvit.data.folders import is_litter, subfolders
+from robustvit.data.folders import holds_more_images, is_litter, subfolders
 from robustvit.errors import RobustvitError, some_of
+from robustvit.facts import Fact
 
 MOST_FOLDERS_AMONG_SPLITS = 8
 KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
@@ -22,33 +24,30 @@ def split_named_in(name: str) -> str | None:
     return next(filter(None, (SPLIT_OF.get(word.lower()) for word in reversed(words))), None)
 
 
-def split_folders(root: Path, labels: Path | None) -> dict[str, Path]:
+def split_folders(root: Path, has_table: bool) -> dict[str, Path]:
+    """`has_table` says that the user has given a table of labels."""
     if (root / KAGGLE_IMAGES).is_dir():
         root /= KAGGLE_IMAGES
     folders = subfolders(root)
-    # An unpacked archive is one folder with everything inside it.
-    is_wrapper = len(folders) == 1 and folders[0].name.lower() not in SPLIT_OF
+    # An unpacked archive is one folder with all the images inside it, perhaps beside some papers.
+    filled = list(islice((folder for folder in folders if holds_more_images(folder, 0)), 2))
+    is_wrapper = len(filled) == 1 and filled[0].name.lower() not in SPLIT_OF
     if (
         is_wrapper
-        and not labels
-        and len(subfolders(folders[0])) > 1
+        and not has_table
+        and len(subfolders(filled[0])) > 1
         and not any(root.glob("*.[ct]sv"))
     ):
-        return split_folders(folders[0], labels)
-    splits = _named_splits(root, folders)
+        return split_folders(filled[0], has_table)
+    splits = named_splits(root, folders)
     # `train` beside `car`, or `valid` beside `invalid`, is a class if it holds only images.
     is_flat = not any(subfolders(f) or any(f.glob("*.[ct]sv")) for f in splits.values())
-    if not splits or (len(splits) == 1 < len(folders) and is_flat and not labels):
+    if not splits or (len(splits) == 1 < len(folders) and is_flat and not has_table):
         return {"all": root}
-    # ImageNet's and Kaggle's test folders have no labels, so their `val` is what gets scored.
-    if "val" in splits and "test" in splits and not subfolders(splits["test"]):
-        has_own_table = any(splits["test"].glob("*.[ct]sv"))
-        if labels or not has_own_table:
-            del splits["test"]
     return splits
 
 
-def _named_splits(root: Path, folders: list[Path]) -> dict[str, Path]:
+def named_splits(root: Path, folders: list[Path], may_be_classes: bool = True) -> dict[str, Path]:
     found: dict[str, list[Path]] = {}
     for folder in folders:
         if split := SPLIT_OF.get(folder.name.lower()):
@@ -56,7 +55,7 @@ def _named_splits(root: Path, folders: list[Path]) -> dict[str, Path]:
     # `test_set` is a split beside another one, but `test_tube` among many is a class.
     loose: dict[str, list[Path]] = {}
     for folder in folders if len(folders) <= MOST_FOLDERS_AMONG_SPLITS else ():
-        if (split := split_named_in(folder.name)) and subfolders(folder):
+        if (split := split_named_in(folder.name)) and (not may_be_classes or subfolders(folder)):
             loose.setdefault(split, []).append(folder)
     found = loose | found if len(loose | found) > 1 else found
     for split, rivals in found.items():
@@ -91,3 +90,8 @@ def choose_split(splits: Collection[str], wanted: str | None, data: object) -> s
     if split not in splits:
         raise RobustvitError(f"{data} has no split {split}, only {some_of(splits)}")
     return split
+
+
+def split_fact(split: str, wanted: str | None, choices: int) -> Fact:
+    text = "all images" if split == "all" else f"{split} split"
+    return Fact(text, "stated" if wanted else "read" if choices == 1 else "assumed")

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,10 @@ from torch.utils.data import IterableDataset, Subset
 from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 
+from robustvit.data.folders import FileReader
 from robustvit.data.image_set import ImageSet, Raw
 from robustvit.errors import RobustvitError
+from robustvit.facts import Fact
 
 PLAIN_TRANSFORMS = (
     *("Compose", "Resize", "CenterCrop", "Grayscale"),
@@ -64,7 +67,24 @@ def open_dataset(dataset: Any) -> ImageSet:
         classes = tuple(f"#{index}" for index in range(targets.max() + 1))
     names = [str(index) for index in range(len(targets))]
     reader, is_safe = DatasetReader(dataset), _is_thread_safe(dataset)
-    return ImageSet(source, names, classes, targets, reader, numbered=True, thread_safe=is_safe)
+    files = _files(dataset)
+    return ImageSet(
+        source,
+        names,
+        classes,
+        targets,
+        reader,
+        numbered=True,
+        facts=(Fact("a Dataset", "stated"),),
+        thread_safe=is_safe,
+        originals=FileReader(Path(), files) if files else None,
+    )
+
+
+def _files(dataset: Any) -> list[str]:
+    if type(dataset) is Subset and (files := _files(dataset.dataset)):
+        return [files[at] for at in dataset.indices]
+    return [path for path, _ in dataset.samples] if type(dataset) is ImageFolder else []
 
 
 def _is_thread_safe(dataset: Any) -> bool:

@@ -10,9 +10,10 @@ from typing import Any, Literal
 
 from robustvit.attacks import attack_classes
 from robustvit.attacks.base import Attack
-from robustvit.attacks.foreign import Foreign
+from robustvit.attacks.foreign import Foreign, step_settings
+from robustvit.attacks.step_size import step_for
 from robustvit.errors import RobustvitError, suggestion
-from robustvit.imports import code_hash, import_object
+from robustvit.imports import import_object
 from robustvit.settings import PixelDistance, build, check_keys, convert
 
 Maker = Callable[[dict[str, Any], str], Attack]
@@ -41,9 +42,10 @@ def _foreign(path: str, kind: type, values: dict[str, Any], place: str) -> Attac
         check_keys(values, [*list(parameters)[1:], "eps", "norm", "access"], place)
     if parameters.keys() & {"eps", "epsilon"} and "eps" not in values:
         raise RobustvitError(f"{place}: eps is missing, and without it no bound can be checked")
-    is_l2 = "eps" not in values or path.endswith("L2")
     norm = convert(
-        values.get("norm", "l2" if is_l2 else "linf"), Literal["linf", "l2"], f"{place}: norm"
+        values.get("norm") or _norm_of(kind, "eps" in values, place),
+        Literal["linf", "l2"],
+        f"{place}: norm",
     )
     eps = convert(
         values.get("eps"), (PixelDistance if norm == "linf" else float) | None, f"{place}: eps"
@@ -55,6 +57,10 @@ def _foreign(path: str, kind: type, values: dict[str, Any], place: str) -> Attac
         for key, value in values.items()
         if key not in ("eps", "norm", "access")
     }
+    if eps and (stepping := step_settings(kind, options)) and stepping[0] not in options:
+        name, own_step, steps = stepping
+        if (step := step_for(eps, steps, own_step)) != own_step:
+            options[name] = step
     if "norm" in parameters:
         options["norm"] = {"linf": "Linf", "l2": "L2"}[norm]
     try:
@@ -69,5 +75,20 @@ def _foreign(path: str, kind: type, values: dict[str, Any], place: str) -> Attac
         eps=eps,
         norm=norm,
         uses_gradient=access == "white-box",
-        code=code_hash(path, [kind]),
     )
+
+
+def _norm_of(kind: type, has_budget: bool, place: str) -> str:
+    """By the class's own attribute or name. Without a budget, only distances are measured."""
+    own = getattr(kind, "norm", None)
+    named = re.search(r"L[012](?!\d)", kind.__name__)
+    norm = str(own if isinstance(own, str | int) else named[0] if named else "linf").lower()
+    if not has_budget or norm in ("l2", "2"):
+        return "l2"
+    if norm not in ("linf", "inf"):
+        raise RobustvitError(f"{place}: {unknown_norm(kind.__name__, norm)}")
+    return "linf"
+
+
+def unknown_norm(attack: str, norm: object) -> str:
+    return f"{attack} works in the norm {norm}, and only budgets in linf and l2 can be checked"

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from robustvit.attacks.base import Attack
 from robustvit.attacks.geometry import length, per_image
+from robustvit.data.detect import EXPORT_INDEX
 from robustvit.data.folders import FileReader
 from robustvit.data.image_set import ImageSet
 from robustvit.data.label_spaces import is_placeholder
-from robustvit.data.sources import EXPORT_INDEX
 from robustvit.devices import usable_cores
 from robustvit.engine.jobs import Work
 from robustvit.engine.rows import Found, is_correct
@@ -95,7 +95,7 @@ class Export:
         whole = to_bytes(found.image, clean, attack)
         # A success just across the boundary, as CW's are, is often rounded back.
         doubtful = found.fooled & (whole - found.image * 255).abs().flatten(1).amax(1).gt(1e-3)
-        if work.job.surrogate is None and doubtful.any():
+        if not work.job.runs_to_the_end and doubtful.any():
             lost = doubtful.clone()
             lost[doubtful] = is_correct(
                 work.source.runner.verdicts(whole[doubtful] / 255), label[doubtful]

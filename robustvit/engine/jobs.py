@@ -66,18 +66,16 @@ class Work:
 
     def run(self, chosen: Tensor) -> Iterator[Found]:
         runner, rows = self.source.runner, self.source.rows.only(chosen)
-        return self.in_batches(
-            search(self.job.attack, runner, rows, self.job.surrogate is not None)
-        )
+        return self.in_batches(search(self.job.attack, runner, rows, self.job.runs_to_the_end))
 
     def in_batches(self, stream: Iterable[Found]) -> Iterator[Found]:
         # A direct verdict is final, and a crafted image still has to be scored.
-        patience = 0 if self.job.surrogate is None else PATIENCE_FOR_TRANSFER
+        patience = PATIENCE_FOR_TRANSFER if self.job.runs_to_the_end else 0
         return regrouped(stream, self.source.runner.batch_size, patience)
 
     def outcomes(self, found: Found) -> list[Outcomes]:
         runner = self.source.runner
-        outcomes = list(self._transferred(found) if self.job.surrogate else self._direct(found))
+        outcomes = list(self._scored(found) if self.job.runs_to_the_end else self._direct(found))
         precision = runner.precision if is_reduced(self.job.attack, runner) else "fp32"
         for batch in outcomes:
             batch.columns["precision"] = np.full(len(found), precision)
@@ -112,7 +110,7 @@ class Work:
                 **self._hit(found, self.source.runner),
             )
 
-    def _transferred(self, found: Found) -> Iterator[Outcomes]:
+    def _scored(self, found: Found) -> Iterator[Outcomes]:
         distance = self._distance(found)
         for target in self.targets:
             logits = scored(target.runner, target.rows, found, self.job.title)

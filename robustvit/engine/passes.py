@@ -118,7 +118,7 @@ class Passes:
             return False
         if not gradient:
             return True
-        exact = self._gradient
+        exact = self.exact_gradient
         return bool((found - exact).norm() <= MAX_GRADIENT_ERROR[reduced] * exact.norm())
 
     def on_probe(self, chosen: Pass, gradient: bool) -> tuple[Tensor, Tensor]:
@@ -133,5 +133,5 @@ class Passes:
         return self.with_ends(lambda x: self.probe.output)(self.probe.image)
 
     @cached_property
-    def _gradient(self) -> Tensor:
+    def exact_gradient(self) -> Tensor:
         return self.on_probe(self.reference, gradient=True)[1]

@@ -27,6 +27,10 @@ class Job:
     def starts_clean(self) -> bool:
         return self.attack.starts_clean and self.attack.bound != 0
 
+    @property
+    def runs_to_the_end(self) -> bool:
+        return self.cells[0].scores_result
+
     def passes(self, classes: int, typical: bool) -> tuple[float, float]:
         """Forward and gradient passes for one image: if never fooled, or typically."""
         stages = self.attack.stages(classes)
@@ -39,15 +43,15 @@ class Job:
         if not stage.uses_gradient:
             return (stage.last_age + 1) * (TYPICAL_SHARE_OF_QUERIES if typical else 1), 0
         steps = stage.last_age - stage.starts_clean
-        stops_early = self.surrogate is None and not stage.outlasts_success
+        stops_early = not self.runs_to_the_end and not stage.outlasts_success
         return 1, min(steps, TYPICAL_STEPS) if typical and stops_early else steps
 
 
 def plan(cells: Sequence[Cell], nest: bool = True) -> list[Job]:
     groups: dict[object, list[Cell]] = {}
     for cell in cells:
-        # Transfer needs each cell's own final image, so its cells never nest.
-        nests = nest and cell.attack.nests and cell.surrogate is None
+        # A cell that is scored on its final image needs its own run.
+        nests = nest and cell.attack.nests and not cell.scores_result
         same_run = replace(cell.attack, steps=1) if nests else cell.attack  # type: ignore[call-arg]
         groups.setdefault((cell.surrogate, same_run), []).append(cell)
     jobs = []

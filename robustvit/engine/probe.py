@@ -1,18 +1,22 @@
-"""Learn what kind of model this is, from its outputs on one fixed image."""
+"""Learn what kind of model this is from its outputs on fixed images, and whether to trust it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robustvit.backends.profile import Profile, profiling
-from robustvit.devices import is_out_of_memory
-from robustvit.errors import RobustvitError, first_line
+from robustvit.devices import is_out_of_memory, private_generators
+from robustvit.engine.borrowing import Snapshot
+from robustvit.errors import RobustvitError, first_line, some_of
 from robustvit.models.classifier import Classifier
 
-LOOKS_FOR_RANDOMNESS, DRAWS_OF_A_RANDOM_MODEL = 6, 20
+LOOKS_FOR_RANDOMNESS, DRAWS_OF_A_RANDOM_MODEL = 5, 20
+# As shares of the logits' range. Another batch size takes other kernels, which round differently.
+MAX_CHANGE_BY_NEIGHBOURS, MAX_CHANGE_BY_BATCH_SIZE = 1e-3, 0.05
+SHAPE_HINT = "; --input-size and --channels change that input"
 
 
 class ModelFailed(RobustvitError):
@@ -41,10 +45,8 @@ class Probe:
     ending: str | None
     # Passes that one gradient averages: more than 1 if the model is random.
     draws: int
-
-    @property
-    def signature(self) -> list[float]:
-        return self.output[0, :8].nan_to_num().tolist() if self.draws == 1 else [0.0]
+    # Whether seeding torch, numpy and Python fixes its draws.
+    is_repeatable: bool
 
     @property
     def logit_range(self) -> float:
@@ -52,25 +54,103 @@ class Probe:
         return float(self.output.max() - finite.amin()) if len(finite) else 0.0
 
 
-@torch.no_grad()
-def probe(model: Classifier, device: torch.device) -> Probe:
-    """`model` is frozen, in evaluation mode and on `device`."""
+def fixed_images(model: Classifier, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Noise over the whole range, then a pale and a dark picture. Each is a batch of one."""
     shape = (1, model.preprocessing.channels, *model.preprocessing.size)
-    image = torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(device)
-    with (
-        blaming(model, image, "; --input-size and --channels change that input"),
-        profiling(model.network, image) as profile,
-    ):
-        output = model(image)
+    noise = torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(device)
+    ramp = torch.linspace(0, 1, shape[3], device=device)
+    return noise, 0.5 + 0.2 * ramp + 0.1 * noise, 0.2 * ramp.flip(0) * noise
+
+
+def seeded_pass(model: Classifier, x: Tensor, seed: int = 0, hint: str = SHAPE_HINT) -> Tensor:
+    """The outputs under fixed draws. They must be one row for each image."""
+    with blaming(model, x, hint), private_generators(seed, x.device):
+        output = model(x)
     if not isinstance(output, Tensor) or output.ndim != 2 or output.shape[1] < 2:
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-        raise RobustvitError(f"{model.name} must return images×classes logits, not {found}")
-    output = output.float()
-    again = (model(image).float() for _ in range(1 if profile.is_stock else LOOKS_FOR_RANDOMNESS))
-    is_steady = all(each.allclose(output, rtol=1e-4, atol=1e-5, equal_nan=True) for each in again)
+        raise ModelFailed(f"{model.name} must return images×classes logits, not {found}")
+    if len(output) != len(x):
+        shape = "×".join(map(str, x.shape))
+        raise ModelFailed(f"{model.name} gives {len(output)} rows for {shape} input{hint}")
+    return output.float()
+
+
+def as_logits(output: Tensor) -> Tensor:
+    """Finite and centred. A saturated softmax would hide the differences that its logits show."""
+    if output.min() >= 0 and output.max() <= 1:
+        output = output.clamp(min=1e-30).log()
+    output = output.nan_to_num(0, 0, 0)
+    return output - output.mean(1, keepdim=True)
+
+
+@torch.no_grad()
+def probe(model: Classifier, device: torch.device, one_at_a_time: bool = False) -> Probe:
+    """`model` is already `borrowed`. With `one_at_a_time`, it may fail on a larger batch."""
+    _refuse_batch_statistics(model)
+    image, pale, dark = fixed_images(model, device)
+    with profiling(model.network, image) as profile:
+        output = seeded_pass(model, image)
+
+    def beside(other: Tensor) -> Tensor:
+        hint = "; if it takes one image at a time, give --batch-size 1"
+        try:
+            return seeded_pass(model, torch.cat([pale, other]), hint=hint)
+        except ModelFailed:
+            if not one_at_a_time:
+                raise
+            return torch.cat([seeded_pass(model, x) for x in (pale, other)])
+
+    pair = beside(image)
+    if profile.is_stock and not _differ(pair[1:], output, MAX_CHANGE_BY_NEIGHBOURS):
+        return Probe(image, output, profile, _ending(model, image, output), 1, True)
+
+    is_repeatable = is_same(seeded_pass(model, image), output)
+    if not is_repeatable:
+        _refuse_state(model, pale)
+    seeds = range(1, LOOKS_FOR_RANDOMNESS + 1)
+    is_steady = is_repeatable and all(is_same(seeded_pass(model, image, s), output) for s in seeds)
+    if (is_repeatable and _differ(beside(dark)[:1], pair[:1], MAX_CHANGE_BY_NEIGHBOURS)) or (
+        is_steady and _differ(pair[1:], output, MAX_CHANGE_BY_BATCH_SIZE)
+    ):
+        raise RobustvitError(
+            f"the outputs of {model.name} for an image depend on the other images of its batch, "
+            "so its figures would depend on the batch size; make it treat each image alone"
+        )
     draws = 1 if is_steady else DRAWS_OF_A_RANDOM_MODEL
     profile.activation_bytes *= draws
-    return Probe(image, output, profile, _ending(model, image, output), draws)
+    return Probe(image, output, profile, _ending(model, image, output), draws, is_repeatable)
+
+
+def is_same(output: Tensor, other: Tensor) -> bool:
+    return output.allclose(other, rtol=1e-4, atol=1e-5, equal_nan=True)
+
+
+def _differ(output: Tensor, other: Tensor, share: float) -> bool:
+    ours, theirs = as_logits(torch.cat([output, other]))
+    return bool((ours - theirs).abs().max() > share * (theirs.max() - theirs.min()) + 1e-6)
+
+
+def _refuse_batch_statistics(model: Classifier) -> None:
+    for module in (model.network, *model.hidden_parts):
+        for name, part in module.named_modules():
+            is_batch_norm = isinstance(part, nn.modules.batchnorm._BatchNorm)
+            if is_batch_norm and (part.training or part.running_mean is None):
+                raise RobustvitError(
+                    f"the BatchNorm {name} of {model.name} uses each batch's own statistics even "
+                    "after eval(), so its figures would depend on the batch size; "
+                    "give it running statistics, and let eval() reach it"
+                )
+
+
+def _refuse_state(model: Classifier, other_image: Tensor) -> None:
+    """Its outputs vary under one seed. That is randomness, unless a pass leaves a trace in it."""
+    snapshot = Snapshot([model.network, *model.hidden_parts])
+    seeded_pass(model, other_image)
+    if changed := snapshot.changed():
+        raise RobustvitError(
+            f"{model.name} changes with use: a pass alters its {some_of(dict.fromkeys(changed))}, "
+            "and the same image then gives other outputs. Freeze that state in evaluation mode"
+        )
 
 
 def _ending(model: Classifier, image: Tensor, output: Tensor) -> str | None:

@@ -51,6 +51,8 @@ class Run:
         # Images that were sound when the run began. The others go on without them.
         self.unreadable: list[Unreadable] = []
         self.notes: list[str] = []
+        # The models whose outputs have changed with use.
+        self.drifted: set[str] = set()
         rank, world = rank_and_world()
         self.leads, self.examples = rank == 0, ExamplePicker(ledger.folder, images.names)
         self.mine = np.arange(len(images)) % world == rank
@@ -102,6 +104,7 @@ class Run:
                         partial(self._chunk, group, index[:size], pixels[:size], advance)
                     ):
                         index, pixels = index[size:], pixels[size:]
+                self.drifted |= {r.model.name for r in group.runners if r.has_drifted()}
         if self.export:
             self.export.wait()
         if self.cache:

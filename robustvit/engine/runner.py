@@ -1,12 +1,10 @@
 """A model as the engine runs it: its classes, its precision, its batch size and its pass counts."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from robustvit.backends import tuned_backend
 from robustvit.backends.base import Backend
@@ -14,9 +12,9 @@ from robustvit.data.image_set import ImageSet
 from robustvit.data.label_spaces import classes_for, model_labels
 from robustvit.engine.passes import Pass, Passes, agree, input_gradient
 from robustvit.engine.precision import MIN_FLOPS_FOR_REDUCING, breaks_band
-from robustvit.engine.probe import blaming, probe
+from robustvit.engine.probe import blaming, is_same, probe, seeded_pass
 from robustvit.errors import RobustvitError
-from robustvit.models.classifier import Classifier, device_of, resized
+from robustvit.models.classifier import Classifier, resized
 from robustvit.models.shortcuts import Function
 
 MAX_SLOTS = 1024
@@ -26,30 +24,13 @@ class StartAgain(Exception):
     """The model now runs in a more exact way, so the work in flight has to be done again."""
 
 
-@contextmanager
-def borrowed(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """Frozen, in evaluation mode and on `device` for now; as it was afterwards."""
-    modes = [(part, part.training) for part in module.modules()]
-    trainable = [weight for weight in module.parameters() if weight.requires_grad]
-    home = device_of(module)
-    try:
-        module.eval().requires_grad_(False).to(device)
-        yield
-    finally:
-        module.to(home)
-        for weight in trainable:
-            weight.requires_grad_(True)
-        for part, training in modes:
-            part.training = training
-
-
 class Runner:
     """Runs a model that is already `borrowed`."""
 
     def __init__(self, model: Classifier, device: torch.device, batch_size: int | None = None):
         self.model, self.device = model, device
         self.forward_passes = self.backward_passes = 0
-        self.probe = probe(model, device)
+        self.probe = probe(model, device, one_at_a_time=batch_size == 1)
         self.profile, outputs = self.probe.profile, self.probe.output.shape[1]
         self.classes = self.all_classes = model.classes or classes_for(outputs)
         if len(self.classes) != outputs:
@@ -68,7 +49,7 @@ class Runner:
         """From now on, only the classes that these images have are the model's outputs."""
         if not images.labelled:
             raise RobustvitError(f"--restrict-classes needs labels, and {images.source} has none")
-        kept = np.unique(model_labels(images, self.all_classes, self.model.name))
+        kept = np.unique(self._outputs_for(images))
         if len(kept) < 2:
             raise RobustvitError(f"--restrict-classes: {images.source} has only one class")
         if len(kept) < len(self.all_classes):
@@ -79,8 +60,11 @@ class Runner:
         """Each image's place among `classes`, or None if its clean prediction has to serve."""
         if not images.labelled:
             return None
-        labels = model_labels(images, self.all_classes, self.model.name)
+        labels = self._outputs_for(images)
         return labels if self.kept is None else np.searchsorted(self.kept.cpu().numpy(), labels)
+
+    def _outputs_for(self, images: ImageSet) -> np.ndarray:
+        return model_labels(images, self.all_classes, self.model.name, self.model.trainer)
 
     def competing(self, outputs: Tensor) -> Tensor:
         return outputs if self.kept is None else outputs[:, self.kept]
@@ -143,6 +127,13 @@ class Runner:
                 self.passes.use(Backend)
                 name = self.model.name
                 raise StartAgain(f"{name} differs on the tuned back end, so it went on without it.")
+
+    @torch.no_grad()
+    def has_drifted(self) -> bool:
+        """Whether use has changed what a user's own code makes of the probe's image."""
+        if self.profile.is_stock or not self.probe.is_repeatable:
+            return False
+        return not is_same(seeded_pass(self.model, self.probe.image), self.probe.output)
 
     def _logits(self, network: Function, x: Tensor) -> Tensor:
         x = self.model.normalize(resized(x, self.model.preprocessing.size))

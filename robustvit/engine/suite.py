@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from robustvit.attacks.base import Attack
-from robustvit.attacks.bim import BIM
+from robustvit.attacks.step_size import step_for
 from robustvit.data.preprocessing import Preprocessing
-from robustvit.engine.attack_names import attack_maker
+from robustvit.engine.attack_names import attack_maker, unknown_norm
 from robustvit.errors import RobustvitError, some_of
 from robustvit.results.budgets import budget_label
-from robustvit.settings import PixelDistance, build, convert, find_yaml, read_yaml
+from robustvit.settings import build, convert, find_yaml, read_yaml
 
 MOST_CELLS = 1000
 CLEAN = "clean"
@@ -24,6 +24,17 @@ class Cell:
     id: str
     attack: Attack
     surrogate: str | None = None
+    # The figure is plain top-1 on the image that the attack returns.
+    shows_top1: bool = False
+
+    @property
+    def scores_result(self) -> bool:
+        """The attack runs to its end, and only the image that it returns counts."""
+        return self.surrogate is not None or self.shows_top1
+
+    @property
+    def is_curve(self) -> bool:
+        return self.attack.finds_smallest and self.surrogate is None
 
     def crafted_on(self, surrogate: str) -> "Cell":
         return replace(self, id=f"{surrogate}/{self.id}", surrogate=surrogate)
@@ -38,6 +49,7 @@ class SuiteFile:
     surrogates: tuple[str, ...] = ()
     ensemble: bool = False
     transfer_figure: Literal["robust", "top1"] = "robust"
+    whitebox_figure: Literal["robust", "top1"] = "robust"
     preprocessing: dict[str, Any] = field(default_factory=dict)
     surrogate_preprocessing: dict[str, Any] = field(default_factory=dict)
 
@@ -80,7 +92,7 @@ def read_suites(names: Sequence[str | Path], eps: Sequence[str | float] = ()) ->
         raise RobustvitError("no suite was given")
     paths = [find_yaml(name, "attacks", "suite") for name in dict.fromkeys(names)]
     files = [read_suite_file(path) for path in paths]
-    for key in ("preprocessing", "surrogate_preprocessing", "transfer_figure"):
+    for key in ("preprocessing", "surrogate_preprocessing", "transfer_figure", "whitebox_figure"):
         if any(getattr(file, key) != getattr(files[0], key) for file in files):
             raise RobustvitError(f"suites {some_of(names)} differ in {key}; run them apart")
     groups: dict[str, dict[str, Cell]] = {"cells": {}, "transfer": {}}
@@ -89,6 +101,10 @@ def read_suites(names: Sequence[str | Path], eps: Sequence[str | float] = ()) ->
             for number, entry in enumerate(getattr(file, key), 1):
                 place = f"{path}: {key}, entry {number}"
                 for cell in _expand(entry, list(eps), place):
+                    figure = file.transfer_figure if key == "transfer" else file.whitebox_figure
+                    # Any other attack returns a success if it has found one, so both figures agree.
+                    differs = key == "transfer" or cell.attack.returns_last
+                    cell = replace(cell, shows_top1=figure == "top1" and differs)
                     if cell.id == CLEAN or cells.setdefault(cell.id, cell) != cell:
                         raise RobustvitError(
                             f"{place}: another cell is already called {cell.id}; set id"
@@ -133,10 +149,14 @@ def _expand(entry: dict[str, Any], eps: list[Any], place: str) -> Iterator[Cell]
     for count, choice in enumerate(product(*lists.values()), 1):
         if count > MOST_CELLS:
             raise RobustvitError(f"{place}: over the limit of {MOST_CELLS} cells")
-        attack = make(dict(zip(lists, choice, strict=True)), place)
-        attack = _stretched(attack, entry.get("eps", ()), place)
+        chosen = dict(zip(lists, choice, strict=True))
+        attack = make(chosen, place)
+        if step := _step_for_new_budget(attack, entry, place):
+            attack = make(chosen | step, place)
+        if attack.norm not in ("linf", "l2") and (attack.norm, attack.bound) != ("patch", None):
+            raise RobustvitError(f"{place}: {unknown_norm(name, attack.norm)}")
         cell_id = template
-        for key, value in (dict(zip(lists, choice, strict=True)) | vars(attack)).items():
+        for key, value in (chosen | vars(attack)).items():
             is_distance = key in ("eps", "step_size") and isinstance(value, float)
             label = (
                 budget_label(value, attack.norm)
@@ -154,12 +174,17 @@ def _is_whole_range(eps: Any, place: str) -> bool:
     return isinstance(eps, str) and "/" in eps and convert(eps, float, f"{place}: eps") == 1
 
 
-def _stretched(attack: Attack, own_budget: Any, place: str) -> Attack:
-    """Past the suite's own budgets its steps could not reach the bound, so they grow with it."""
-    own = max(convert(own_budget, tuple[float, ...], f"{place}: eps"), default=0)
-    if not isinstance(attack, BIM) or not 0 < own < attack.eps:
-        return attack
-    return replace(attack, step_size=PixelDistance(attack.step_size * attack.eps / own))
+def _step_for_new_budget(attack: Attack, entry: dict[str, Any], place: str) -> dict[str, str]:
+    """A step that the suite states for its own budgets has to grow with a larger --eps."""
+    own = convert(entry.get("eps", ()), tuple[float, ...], f"{place}: eps")
+    key = next((key for key in ("step_size", "alpha") if key in entry), None)
+    if not (key and attack.walk and attack.bound) or attack.bound in own or not any(own):
+        return {}
+    step, steps = attack.walk
+    step *= max(attack.bound / max(own), 1)
+    if step * steps < attack.bound * (1 - 1e-9):
+        step = step_for(attack.bound, steps, step)
+    return {key: f"{min(step, 1) if attack.norm == 'linf' else step!r}/1"}
 
 
 def _plain(value: object) -> str:

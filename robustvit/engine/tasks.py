@@ -38,6 +38,10 @@ class Group:
     tasks: list[Task]
 
     @property
+    def runners(self) -> set[Runner]:
+        return {*self.targets, *(task.source for task in self.tasks)}
+
+    @property
     def chunk_size(self) -> int:
         first = self.targets[0]
         wanted = first.batch_size * CHUNK_BATCHES[first.device.type]

@@ -34,7 +34,8 @@ class Transitions:
 
     def __init__(self, attack: Stepper, to_the_end: bool, reduced: bool) -> None:
         self.attack, self.to_the_end = attack, to_the_end
-        self.stops_early = attack.ends_at_success or not (to_the_end or attack.outlasts_success)
+        self.outlasts_success = attack.outlasts_success
+        self.stops_early = attack.ends_at_success or not (to_the_end or self.outlasts_success)
         # Nobody asks what the surrogate makes of the final image.
         self.skips_last_point = to_the_end and attack.returns_last
         self.keeps_successes = not (self.stops_early or self.skips_last_point)
@@ -85,7 +86,7 @@ class Transitions:
             return judged
         band, gap = state["band"], margin(logits, state["label"])
         # A targeted attack also cares which of the wrong classes leads.
-        distance = lead(logits) if self.attack.outlasts_success else gap.abs()
+        distance = lead(logits) if self.outlasts_success else gap.abs()
         doubted = (distance <= band) | (state["is_checked"] & judged["finished"])
         ours = {"rounded_margin": gap}
         if name := self.attack.compares_with:

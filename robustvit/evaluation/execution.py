@@ -17,7 +17,7 @@ from robustvit.files import digest, write_text
 from robustvit.progress import progress_bar
 from robustvit.report.formats import write_reports
 from robustvit.results.folder import turn
-from robustvit.results.manifest import Manifest, joined, read_manifest, write_manifest
+from robustvit.results.manifest import ROLES, Manifest, read_manifest, write_manifest
 from robustvit.results.reuse import UNREADABLE_LIST, carry_over
 from robustvit.results.summary import Summary
 
@@ -26,11 +26,18 @@ log = logging.getLogger(__name__)
 
 def prepare_export(export: Export, run: Run, manifest: Manifest, dry_run: bool) -> None:
     size, identities = 0, {}
+    stored = manifest if dry_run else read_manifest(run.ledger.folder)
     for name, task in run.saved_sets.items():
         geometry = task.targets[0].model.preprocessing.geometry
         size += int(run.unsaved[name].sum()) * geometry.values
         cells = [cell.id for cell in task.job.cells]
-        identities[name] = digest(identity(manifest, [task.source.model.name], cells), geometry)
+        source = task.source.model
+        parts = [identity(manifest, [source.name], cells), geometry]
+        if not task.source.profile.is_stock or any(stored["cells"][c]["behaviour"] for c in cells):
+            # Weights and settings do not pin a user's own code down.
+            parts.append((stored["surrogates"] | stored["targets"])[source.name]["behaviour"])
+            parts += [stored["cells"][cell]["behaviour"] for cell in cells]
+        identities[name] = digest(*parts)
     megabytes = f"{max(size / 1e6, 0.1):,.1f} MB"
     log.info("Saving PNG images in %s: up to about %s, one folder a cell.", export.root, megabytes)
     if dry_run:
@@ -60,15 +67,22 @@ def _stop_for_unreadable(run: Run) -> NoReturn:
     )
 
 
+def _with_findings(manifest: Manifest, run: Run) -> Manifest:
+    manifest["notes"] = list(dict.fromkeys(manifest["notes"] + run.notes))
+    for role in ROLES:
+        for name in run.drifted & manifest[role].keys():
+            manifest[role][name]["probe"]["drifted"] = True
+    return manifest
+
+
 def execute(run: Run, progress: bool) -> Summary:
     folder = run.ledger.folder
 
     def report() -> Summary:
         run.ledger.flush()
         with turn(folder):
-            if run.notes:
-                manifest = read_manifest(folder)
-                write_manifest(folder, joined(manifest, manifest | {"notes": run.notes}))
+            if run.notes or run.drifted:
+                write_manifest(folder, _with_findings(read_manifest(folder), run))
             summary = Summary([folder])
             write_reports(summary)
         return summary

@@ -24,7 +24,7 @@ def settle_precision(
     if asked == "auto":
         first = runners[0]
         fastest = first.passes.kind.fast_precision(first.device) if gains else "fp32"
-        folders = [folder_for(manifest | {"precision": each}) for each in (fastest, *DTYPES)]
+        folders = [folder_for({**manifest, "precision": each}) for each in (fastest, *DTYPES)]
         folders += [Path(reuse)] if reuse else []
         begun = next((folder for folder in folders if (folder / FILE_NAME).is_file()), None)
         precision = read_manifest(begun)["precision"] if begun else fastest

@@ -8,23 +8,39 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.metadata import version
-from itertools import product
+from itertools import count, product
 from pathlib import Path
-from typing import Any
 
 from robustvit import __version__
+from robustvit.attacks.base import Attack
+from robustvit.attacks.foreign import Foreign
 from robustvit.attacks.patch_fool import PatchFool
 from robustvit.attacks.targeted import TowardGoal
 from robustvit.data.checking import fingerprint
+from robustvit.data.copies import repeats
 from robustvit.data.image_set import ImageSet
-from robustvit.data.label_spaces import is_placeholder, readable_name
+from robustvit.data.label_spaces import class_order, readable_name
 from robustvit.engine.runner import Runner
 from robustvit.engine.suite import CLEAN, Cell, Suite
+from robustvit.evaluation.behaviour import AttackTrial, attack_trial, model_behaviour
 from robustvit.evaluation.subject import overlap_notes
+from robustvit.facts import listed
 from robustvit.files import digest
+from robustvit.imports import code_hash, import_object
 from robustvit.models.attention import attends_to
-from robustvit.results.manifest import CELL_IDENTITY, FORMAT_VERSION, MODEL_IDENTITY, Manifest
+from robustvit.results.identity import conflict
+from robustvit.results.manifest import (
+    FILE_NAME,
+    FORMAT_VERSION,
+    CellRecord,
+    Manifest,
+    ModelRecord,
+    read_manifest,
+)
 from robustvit.results.reuse import UNREADABLE_LIST, obstacle
+
+MODEL_IDENTITY = ("weights", "preprocessing", "labels")
+CELL_IDENTITY = ("attack", "parameters", "surrogate", "figure")
 
 
 def describe_run(
@@ -36,13 +52,16 @@ def describe_run(
     cells: Sequence[Cell],
     seed: int,
 ) -> Manifest:
-    described = {CLEAN: _CLEAN_CELL} | {cell.id: _describe_cell(cell, suite) for cell in cells}
+    described = {CLEAN: _CLEAN_CELL} | {cell.id: _describe_cell(cell) for cell in cells}
     libraries = {name: version(name) for name in ("torch", "timm", "pillow", "pyautoattack")}
-    manifest = {
+    # None stands for the targets.
+    differentiated = {cell.surrogate for cell in cells if cell.attack.uses_gradient}
+    manifest: Manifest = {
         "format_version": FORMAT_VERSION,
         "data": {
             "source": images.source,
             "split": images.split,
+            "description": listed(images.facts),
             "n": len(images),
             "available": available,
             "fingerprint": fingerprint(images),
@@ -50,8 +69,13 @@ def describe_run(
         },
         "seed": seed,
         "precision": "fp32",
-        "targets": {runner.model.name: _describe_model(runner, images) for runner in targets},
-        "surrogates": {runner.model.name: _describe_model(runner, images) for runner in surrogates},
+        "targets": {
+            r.model.name: _describe_model(r, images, None in differentiated) for r in targets
+        },
+        "surrogates": {
+            r.model.name: _describe_model(r, images, r.model.name in differentiated)
+            for r in surrogates
+        },
         "cells": described,
         "asked": {runner.model.name: list(described) for runner in targets},
         "groups": {},
@@ -64,55 +88,106 @@ def describe_run(
     return json.loads(json.dumps(manifest))  # as it will be read back, tuples as lists
 
 
-_CLEAN_CELL: dict[str, Any] = {
-    **{"attack": "none", "title": "Clean", "threat": "none", "figure": "robust", "parameters": {}},
-    "targeted": False,
-    **dict.fromkeys(("surrogate", "norm", "eps", "steps")),
-}
+_CLEAN_CELL = CellRecord(
+    attack="none",
+    version=1,
+    title="Clean",
+    threat="none",
+    figure="robust",
+    targeted=False,
+    parameters={},
+    surrogate=None,
+    norm=None,
+    eps=None,
+    steps=None,
+    reach=None,
+    behaviour={},
+    code="",
+    judged_by_code=False,
+)
 
 
-def _describe_cell(cell: Cell, suite: Suite) -> dict[str, Any]:
-    attack = cell.attack
-    direct_figure = "distance" if attack.finds_smallest else "robust"
-    threat = "white-box" if attack.uses_gradient else "query"
-    return {
-        "attack": attack.name,
-        "title": attack.title,
-        "threat": "transfer" if cell.surrogate else threat,
-        "figure": suite.settings.transfer_figure if cell.surrogate else direct_figure,
-        "targeted": isinstance(attack, TowardGoal),
-        "parameters": asdict(attack),
-        "surrogate": cell.surrogate,
-        "norm": attack.norm,
-        "eps": attack.bound,
-        "steps": attack.effort,
-    }
+def _describe_cell(cell: Cell) -> CellRecord:
+    attack, code = cell.attack, _outside_code(cell.attack)
+    trial = attack_trial(attack, cell.scores_result) if code is not None else AttackTrial({})
+    reaches = [attack.walk[0] * attack.walk[1]] if attack.walk else []
+    # The toy's pixels all have room for half the range.
+    if (
+        trial.is_whole
+        and attack.norm == "linf"
+        and trial.furthest < 0.8 * min(attack.bound or 0, 0.5)
+    ):
+        reaches.append(trial.furthest)
+    return CellRecord(
+        attack=attack.name,
+        version=attack.version,
+        title=attack.title,
+        threat="transfer" if cell.surrogate else "white-box" if attack.uses_gradient else "query",
+        figure="top1" if cell.shows_top1 else "distance" if cell.is_curve else "robust",
+        targeted=isinstance(attack, TowardGoal),
+        parameters=asdict(attack),
+        surrogate=cell.surrogate,
+        norm=attack.norm,
+        eps=attack.bound,
+        steps=attack.effort,
+        reach=min(reaches, default=None),
+        behaviour=trial.behaviour,
+        code=code or "",
+        judged_by_code=code is not None and not trial.is_whole,
+    )
 
 
-def _describe_model(runner: Runner, images: ImageSet) -> dict[str, Any]:
+def _outside_code(attack: Attack) -> str | None:
+    """A hash of its source, unless it is one of ours, which its version vouches for."""
+    if isinstance(attack, Foreign):
+        return code_hash(attack.path, [import_object(attack.path)])
+    kind = type(attack)
+    return None if kind.__module__.startswith("robustvit.") else code_hash("", kind.__mro__[:-2])
+
+
+def input_text(runner: Runner, images: ImageSet) -> str:
+    """What is done to these images for this model, with the origin of each setting."""
+    assert images.shapes is not None
+    model = runner.model
+    fitting = int((images.shapes[:, 1:] == model.preprocessing.size).all(1).sum())
+    facts = model.input_facts(fitting, len(images))
+    if images.labelled:
+        origin = model.origin("classes")
+        facts.append(class_order(images, runner.all_classes, origin, model.trainer))
+    return listed(facts)
+
+
+def account(runner: Runner, images: ImageSet) -> str:
+    return f"{runner.model.name}: {runner.model.description}; {input_text(runner, images)}."
+
+
+def _describe_model(runner: Runner, images: ImageSet, gradients: bool) -> ModelRecord:
     model = runner.model
     known = runner.labels(images)
     labels = list(range(len(runner.classes))) if known is None else known.tolist()
     kept = None if runner.kept is None else runner.kept.tolist()
-    return {
-        "description": model.description,
-        "weights": model.weights_hash(),
-        "signature": runner.probe.signature,
-        "preprocessing": asdict(model.preprocessing),
-        "input": str(model.preprocessing),
-        "classes": len(runner.classes),
-        "kept": kept,
-        "output_of": dict(zip(images.labels, labels, strict=True))
-        if images.labelled
-        else {"": None},
-        "labels": digest(labels, kept) if kept else digest(labels),
-        "class_names": {at: readable_name(runner.classes[at]) for at in sorted(set(labels))},
-        "probe": {
+    weights = model.weights_hash(with_code=False)
+    behaviour, scatter = model_behaviour(runner, images, gradients)
+    return ModelRecord(
+        description=model.description,
+        weights=weights,
+        weights_and_code=model.weights_hash() if model.code_hash else weights,
+        behaviour=behaviour,
+        scatter=scatter,
+        preprocessing=asdict(model.preprocessing),
+        input=input_text(runner, images),
+        classes=len(runner.classes),
+        kept=kept,
+        output_of=dict(zip(images.labels, labels, strict=True)) if images.labelled else {"": None},
+        labels=digest(labels, kept) if kept else digest(labels),
+        class_names={str(at): readable_name(runner.classes[at]) for at in sorted(set(labels))},
+        probe={
             "draws": runner.probe.draws,
             "ending": runner.probe.ending,
             "logit_range": runner.probe.logit_range,
+            "drifted": False,
         },
-    }
+    )
 
 
 def _notes(
@@ -123,6 +198,10 @@ def _notes(
     cells: Sequence[Cell],
 ) -> list[str]:
     notes = [*images.notes, suite.settings.note]
+    if repeated := int(repeats(images).sum()):
+        notes.append(
+            f"{repeated:,} of the images are copies of others, so the intervals are too narrow."
+        )
     for runner in (*targets, *surrogates):
         notes += model_notes(runner, images)
     for runner in targets:
@@ -143,10 +222,17 @@ def _notes(
 def model_notes(runner: Runner, images: ImageSet) -> list[str]:
     name, model = runner.model.name, runner.model
     notes = [*model.notes, *_restriction_notes(runner, images)]
-    by_name = not images.numbered and not all(map(str.isdecimal, images.classes))
-    if is_placeholder(runner.all_classes) and by_name and images.labelled:
-        notes.append(f"{name} has no class names, so the classes were numbered in sorted order.")
-    if hasattr(model.network, "pretrained_cfg") and model.preprocessing.std == (1.0,):
+    assert images.shapes is not None
+    is_spared = (images.shapes[:, 1:] == model.preprocessing.size).all()
+    if is_spared and model.origin("crop_pct") == "stated" and model.preprocessing.crop_pct != 1:
+        notes.append(f"No crop was applied for {name}: the images already have its input size.")
+    if model.hidden_parts:
+        notes.append(f"{name} has parts that eval() does not reach. They ran in evaluation mode.")
+    if (
+        hasattr(model.network, "pretrained_cfg")
+        and model.origin("std") == "assumed"
+        and model.preprocessing.std == (1.0,)
+    ):
         notes.append(f"{name} is a timm network that was given [0,1] pixels, not normalised.")
     return notes
 
@@ -164,12 +250,12 @@ def _restriction_notes(runner: Runner, images: ImageSet) -> list[str]:
 
 
 def identity(manifest: Manifest, models: Sequence[str], cells: Sequence[str]) -> str:
-    """A hash of all that decides these models' outcomes in these cells."""
+    """A hash of the weights and settings behind these models' outcomes in these cells."""
     described = manifest["surrogates"] | manifest["targets"]
     return digest(
         [manifest["data"]["fingerprint"], manifest["seed"], manifest["precision"]],
-        {name: [described[name][key] for key in MODEL_IDENTITY] for name in models},
-        {name: [manifest["cells"][name][key] for key in CELL_IDENTITY] for name in cells},
+        {name: [dict(described[name])[key] for key in MODEL_IDENTITY] for name in models},
+        {name: [dict(manifest["cells"][name])[key] for key in CELL_IDENTITY] for name in cells},
     )
 
 
@@ -181,9 +267,16 @@ def stopped_siblings(folder: Path, manifest: Manifest) -> list[Path]:
 
 
 def default_folder(suite: Suite, manifest: Manifest, reusable: bool) -> Path:
-    """The same command finds the same folder, and any other command another one."""
+    """The same command finds the same folder, as long as its models and attacks behave alike."""
     title = re.sub(r"[^\w.+-]+", "_", f"{suite.name}-{'+'.join(manifest['targets'])}")[:80]
     if not reusable:
         return Path("reports") / f"{title}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
     models = [*manifest["targets"], *manifest["surrogates"]]
-    return Path("reports") / f"{title}-{identity(manifest, models, list(manifest['cells']))[:8]}"
+    name = f"{title}-{identity(manifest, models, list(manifest['cells']))[:8]}"
+    # Behaviour is compared with a tolerance, so it cannot be a part of the hash.
+    folders = (Path("reports", name if number == 1 else f"{name}.{number}") for number in count(1))
+    return next(
+        folder
+        for folder in folders
+        if not (folder / FILE_NAME).is_file() or not conflict(read_manifest(folder), manifest)
+    )

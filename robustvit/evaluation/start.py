@@ -10,23 +10,31 @@ from typing import Any
 import torch
 from torch import nn
 
-from robustvit.data.checking import checked, identities
+from robustvit.data.checking import identities
 from robustvit.data.sources import Source
-from robustvit.devices import choose_device, measuring_on, private_generators, rank_and_world
-from robustvit.engine.chance import check_accuracy
+from robustvit.devices import (
+    choose_device,
+    measuring_on,
+    private_generators,
+    rank_and_world,
+    spans_nodes,
+)
+from robustvit.engine.borrowing import borrowed
 from robustvit.engine.crafted import CraftedCache
 from robustvit.engine.estimate import describe_plan, repays_compiling
 from robustvit.engine.export import Export
 from robustvit.engine.plan import plan
 from robustvit.engine.precision import check_precision
 from robustvit.engine.run import Run
-from robustvit.engine.runner import Runner, borrowed
+from robustvit.engine.runner import Runner
 from robustvit.engine.suite import read_suites
 from robustvit.errors import RobustvitError
+from robustvit.evaluation.assumptions import check_assumptions
 from robustvit.evaluation.execution import execute, prepare_export, take_over
+from robustvit.evaluation.model_input import cropped, fitted_to_images
 from robustvit.evaluation.precision import settle_precision
-from robustvit.evaluation.record import default_folder, describe_run, stopped_siblings
-from robustvit.evaluation.subject import choose_images, cropped, fitted_to_dataset
+from robustvit.evaluation.record import account, default_folder, describe_run, stopped_siblings
+from robustvit.evaluation.subject import checked_sample, choose_images
 from robustvit.evaluation.surrogates import (
     SHARED_WITH_SURROGATES,
     check_surrogates,
@@ -37,7 +45,7 @@ from robustvit.models.classifier import Classifier
 from robustvit.models.description import describe
 from robustvit.models.loading import Model, load_all
 from robustvit.results.comparison import parse_groups
-from robustvit.results.folder import checked_against, writing_to
+from robustvit.results.folder import checked_against, wait_for_ranks, writing_to
 from robustvit.results.manifest import Manifest
 from robustvit.results.outcomes import Ledger
 from robustvit.results.reuse import obstacle, write_image_list
@@ -93,7 +101,7 @@ def evaluate(
     models, named_surrogates = several(model), several(surrogates)
     source, description = Source(data, labels, label_column, label_base), describe(description)
     check_surrogates(suites, named_surrogates)
-    # No hash can see every change to a module in memory, so it resumes only when asked to.
+    # A module in memory has no name by which to find its folder again.
     reusable = not any(isinstance(given, nn.Module) for given in models + named_surrogates)
     if not (reusable or out) and rank_and_world()[1] > 1:
         raise RobustvitError("ranks that share a module in memory need one run folder; give out=")
@@ -103,32 +111,33 @@ def evaluate(
         stack.enter_context(measuring_on(where))
 
         def runner_for(found: Classifier) -> Runner:
-            log.info("%s", found.account)
             stack.enter_context(borrowed(found, where))
             runner = Runner(found, where, batch_size)
             if restrict_classes:
                 runner.restrict_to(available)
+            log.info("%s", account(runner, images))
             return runner
 
         loaded = load_all(models, description, SHARED_WITH_SURROGATES if named_surrogates else ())
         available = choose_images(source, split, loaded, needs_labels=False)
-        images = checked(available.sample(limit, seed), skip_unreadable)
-        for note in images.notes:
+        images = checked_sample(available, loaded, split, limit, seed, skip_unreadable)
+        for note in (images.account, *images.notes):
             log.info("%s", note)
         if not images.labelled:
             log.info("The images have no labels; each model's clean predictions stand in for them.")
         crop = suites.settings.preprocessing | ({} if crop_pct is None else {"crop_pct": crop_pct})
         targets = [
-            runner_for(cropped(fitted_to_dataset(found, given, images, description), given, crop))
+            runner_for(cropped(fitted_to_images(found, images), given, crop))
             for found, given in zip(loaded, models, strict=True)
         ]
-        check_accuracy(targets, images, allow_chance)
+        check_assumptions(targets, images, available, allow_chance)
         cells, chosen = choose_surrogates(
             suites,
             _split_at_commas(only),
             named_surrogates,
             targets,
             source,
+            images,
             description,
             progress,
             dry_run,
@@ -136,7 +145,7 @@ def evaluate(
         )
         crafters = {found.name: runner_for(found) for found in chosen}
         # A surrogate that guesses would make every target look robust.
-        check_accuracy(crafters.values(), images, allow_chance or dry_run)
+        check_assumptions(crafters.values(), images, available, allow_chance or dry_run)
 
         manifest = describe_run(
             images, len(available), targets, list(crafters.values()), suites, cells, seed
@@ -194,7 +203,10 @@ def evaluate(
             stack.enter_context(torch._dynamo.config.patch(limits))
             for runner in runners:
                 runner.start_compiling()
-        return execute(run, progress)
+        summary = execute(run, progress)
+    if spans_nodes():  # five minutes after its own ranks end, torchrun takes the other nodes down
+        wait_for_ranks(folder, rank_and_world()[1])
+    return summary
 
 
 def _split_at_commas(value: Any) -> list[Any]:

@@ -2,34 +2,50 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import cache, partial
-from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
 
-from robustvit.data.checking import content_hashes
-from robustvit.data.decoding import shape_of
+from robustvit.data.checking import checked
+from robustvit.data.copies import KnownImages, byte_copies
 from robustvit.data.image_set import Images, ImageSet
-from robustvit.data.preprocessing import LARGEST_SMALL_IMAGE
 from robustvit.data.sources import Source
 from robustvit.errors import RobustvitError
 from robustvit.models.classifier import Classifier
-from robustvit.models.description import parse_model
-from robustvit.models.loading import Model
 
 
 def choose_images(
     source: Source, split: str | None, targets: Sequence[Classifier], needs_labels: bool = True
 ) -> ImageSet:
-    """Unless a split is asked for, the images that a target was trained on are left out."""
+    """Unless a split is asked for, training images and their copies are left out."""
     if source.data is None:
         stated = {key: value for key, value in asdict(source).items() if value is not None}
         source = replace(own_data(targets), **stated)
     images = source.open(split, needs_labels)
     if images.split == "train":
         return images.noting("These are the images of the training split.")
-    return unseen(images, source, targets) if split is None else images
+    if split is not None:
+        return images
+    return unseen(
+        images, source, targets, source.training_images() if images.split != "all" else None
+    )
+
+
+def checked_sample(
+    available: ImageSet,
+    targets: Sequence[Classifier],
+    split: str | None,
+    limit: int | None,
+    seed: int,
+    skip_unreadable: bool,
+) -> ImageSet:
+    """Only decoding the images shows a training image that was saved in another format."""
+    has_pixels = any(len(KnownImages.seen_in_training(t.training_data).pixels) for t in targets)
+    images = checked(available.sample(limit, seed), skip_unreadable, with_pixels=has_pixels)
+    if split is None and images.split != "train" and has_pixels:
+        for target in targets:
+            known = KnownImages.seen_in_training(target.training_data)
+            images = _without_seen(images, known.among(images), target)
+    return images
 
 
 def own_data(targets: Sequence[Classifier]) -> Source:
@@ -42,57 +58,51 @@ def own_data(targets: Sequence[Classifier]) -> Source:
     return Source(**known[0])
 
 
-def unseen(images: Images, source: Source, targets: Sequence[Classifier]) -> Images:
-    hashes = cache(partial(content_hashes, images))
-    keep, notes = np.ones(len(images), dtype=bool), []
+def unseen(
+    images: Images, source: Source, targets: Sequence[Classifier], training: ImageSet | None
+) -> Images:
+    """Without those that a target knows, and without copies of the data's own `training` images."""
     for target in targets:
-        trained_on = target.training_data or {}
-        held_out = set(trained_on.get("held_out", ()) if images.split == "all" else ())
-        by_name = np.array([name in held_out for name in images.names])
-        ours, theirs = source.record(), trained_on.get("source")
-        if held_out and ours and theirs and ours["data"] == theirs["data"]:
-            is_new = by_name
-        elif "seen" in trained_on:  # by content, which survives moving and renaming
-            is_new = ~np.isin(hashes(), trained_on["seen"].numpy())
-        else:
-            is_new = by_name if 2 * by_name.sum() > len(held_out) else np.ones_like(by_name)
-        if count := int((keep & ~is_new).sum()):
-            notes.append(f"Left out: {count:,} images that {target.name} may have trained on.")
-        keep &= is_new
-        if not keep.any():
-            raise RobustvitError(
-                f"{target.name} was trained on all these images of {images.source}; "
-                f"--split {images.split} scores them anyway"
-            )
-    return images if keep.all() else images.subset(np.flatnonzero(keep)).noting(*notes)
+        known = KnownImages.seen_in_training(target.training_data)
+        is_seen = known.among(images) | _not_held_out(images, source, target, known)
+        images = _without_seen(images, is_seen, target)
+    if training is None:
+        return images
+    if (is_copy := byte_copies(images, training)).all():
+        raise RobustvitError(
+            f"all {images.split} images of {images.source} are copies of its training images; "
+            f"--split {images.split} scores them anyway"
+        )
+    return images.without(is_copy, "copies of training images")
+
+
+def _not_held_out(
+    images: ImageSet, source: Source, target: Classifier, known: KnownImages
+) -> np.ndarray:
+    """If these are the undivided data of its training: all but the part kept for testing."""
+    record = target.training_data or {}
+    held_out = set(record.get("held_out", ()) if images.split == "all" else ())
+    is_held_out = np.array([name in held_out for name in images.names])
+    ours, theirs = source.record(), record.get("source")
+    is_same_place = ours and theirs and ours["data"] == theirs["data"]
+    # A set that was too large to hash may have moved.
+    is_known_by_names = len(known.paths) or not len(known.contents)
+    has_same_names = is_known_by_names and 2 * is_held_out.sum() > len(held_out)
+    return ~is_held_out & bool(held_out and (is_same_place or has_same_names))
+
+
+def _without_seen(images: Images, is_seen: np.ndarray, target: Classifier) -> Images:
+    if is_seen.all():
+        raise RobustvitError(
+            f"{target.name} was trained on all these images of {images.source}; "
+            f"--split {images.split} scores them anyway"
+        )
+    return images.without(is_seen, f"images that {target.name} may have trained on")
 
 
 def overlap_notes(images: ImageSet, target: Classifier) -> list[str]:
-    seen = (target.training_data or {}).get("seen")
-    count = 0 if seen is None else int(np.isin(content_hashes(images), seen.numpy()).sum())
+    count = KnownImages.seen_in_training(target.training_data).among(images).sum()
     note = (
         f"{target.name} was trained or chosen on {count:,} of these images; this is no benchmark."
     )
-    return [note] * bool(count)
-
-
-def cropped(model: Classifier, given: Model, crop: dict[str, Any]) -> Classifier:
-    """What was typed after one model's `::` outranks what holds for all."""
-    own = parse_model(given)[2]
-    return model.variant({key: value for key, value in crop.items() if key not in own})
-
-
-def fitted_to_dataset(
-    model: Classifier, given: Model, images: ImageSet, description: dict[str, Any]
-) -> Classifier:
-    """A Dataset of tensors or small pictures has already chosen a plain module's input shape."""
-    if not isinstance(given, nn.Module) or isinstance(given, Classifier):
-        return model
-    first = images.read(0)
-    channels, *size = shape_of(first, images.names[0])
-    if isinstance(first, bytes) or not (
-        isinstance(first, Tensor) or max(size) <= LARGEST_SMALL_IMAGE
-    ):
-        return model
-    shape = {"channels": channels, "size": size}
-    return model.variant({key: value for key, value in shape.items() if key not in description})
+    return [note] if count else []

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
-
+from robustvit.data.image_set import ImageSet
 from robustvit.data.label_spaces import imagenet_classes
 from robustvit.data.preprocessing import LARGEST_SMALL_IMAGE
 from robustvit.data.sources import Source
 from robustvit.engine.runner import Runner
 from robustvit.engine.suite import Cell, Suite
 from robustvit.errors import RobustvitError
+from robustvit.evaluation.model_input import fitted_to_images
 from robustvit.models.architectures import SMALL_NETWORKS
 from robustvit.models.classifier import Classifier
 from robustvit.models.ensemble import ENSEMBLE, ensemble_of
@@ -40,6 +40,7 @@ def choose_surrogates(
     named: Sequence[Model],
     targets: Sequence[Runner],
     source: Source,
+    images: ImageSet,
     description: dict[str, Any],
     progress: bool,
     dry_run: bool,
@@ -58,13 +59,8 @@ def choose_surrogates(
     # Names are enough for --only, so nothing is downloaded or fitted for a cell that is left out.
     by_name: dict[str, Any] = {str(m): m for m in wanted if _is_stock(m)}
     own = [m for m in wanted if not _is_stock(m)]
-    shape = {
-        "size": target.model.preprocessing.size,
-        "channels": target.model.preprocessing.channels,
-    }
+    channels = target.model.preprocessing.channels
     shared = {key: description[key] for key in description.keys() & SHARED_WITH_SURROGATES}
-    if any(isinstance(model, nn.Module) for model in own):
-        shared = shape | shared
     by_name |= {m.name: m for m in (load_all(own, shared, optional=shared) if own else ())}
     has_ensemble = suite.settings.ensemble and len(by_name) > 1
     cells = suite.cells([*by_name, *[ENSEMBLE] * has_ensemble], only)
@@ -79,7 +75,9 @@ def choose_surrogates(
     surrogates = []
     for name in needed:
         model = by_name[name]
-        if _is_stock(model):
+        if not _is_stock(model):
+            model = fitted_to_images(model, images, target.model.preprocessing)
+        else:
             backbone = None if name in SMALL_NETWORKS else _download(name)
             if backbone and is_imagenet:
                 model = backbone.variant(suite.settings.surrogate_preprocessing)
@@ -94,9 +92,9 @@ def choose_surrogates(
                     dry_run,
                     skip_unreadable,
                 )
-        if model.preprocessing.channels != shape["channels"] and shape["channels"] != 1:
+        if model.preprocessing.channels != channels and channels != 1:
             raise RobustvitError(f"surrogate {name} and {target.model.name} differ in channels")
-        if model.weights_hash() in (other.model.weights_hash() for other in targets):
+        if model.weights_hash(False) in (other.model.weights_hash(False) for other in targets):
             model.description += ", the same weights as a target, so not a black box for that one"
         surrogates.append(model)
     together = [ensemble_of(surrogates, target.model.preprocessing)] if needs_all else []

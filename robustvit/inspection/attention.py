@@ -18,8 +18,9 @@ from robustvit.data.image_set import ImageSet
 from robustvit.data.label_spaces import readable_name
 from robustvit.data.sources import Source
 from robustvit.devices import choose_device, measuring_on, private_generators
+from robustvit.engine.borrowing import borrowed
 from robustvit.engine.rows import FAULTS, clean_pass, regrouped
-from robustvit.engine.runner import Runner, borrowed
+from robustvit.engine.runner import Runner
 from robustvit.engine.search import search
 from robustvit.engine.suite import Cell, read_suites
 from robustvit.errors import RobustvitError, suggestion

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from robustvit.data.copies import RECORD_KEYS
 from robustvit.data.preprocessing import Preprocessing
 from robustvit.errors import RobustvitError
 from robustvit.files import replacing
@@ -15,7 +16,7 @@ from robustvit.models.architectures import Architecture
 from robustvit.models.classifier import Classifier
 from robustvit.models.weights import Weights, load_weights
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -45,10 +46,10 @@ class Checkpoint:
 
     @classmethod
     def parse(cls, content: Mapping[str, Any], path: Path) -> "Checkpoint":
-        if content.get("format_version") != FORMAT_VERSION:
-            version = content.get("format_version")
+        if (version := content.get("format_version")) not in range(1, FORMAT_VERSION + 1):
             raise RobustvitError(f"{path} has format version {version}; upgrade robustvit")
         try:
+            content = _upgraded(content)
             values = {key: content[key] for key in cls.__dataclass_fields__}
             values["architecture"] = Architecture(**values["architecture"])
             values["preprocessing"] = Preprocessing(**values["preprocessing"])
@@ -81,6 +82,14 @@ class Checkpoint:
             training_data=self.data,
             unfinished="resume" in self.training,
         )
+
+
+def _upgraded(content: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Format 1 knew training images by their bytes alone, and a large set's not at all."""
+    if content["format_version"] > 1 or content["data"] is None:
+        return content
+    none_known = {key: torch.zeros(0, dtype=torch.int64) for key in RECORD_KEYS}
+    return {**content, "data": none_known | content["data"]}
 
 
 def save_tensors(content: Mapping[str, Any], path: Path) -> None:

@@ -2,23 +2,31 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
-from robustvit.data.label_spaces import classes_for
+from robustvit.data.label_spaces import Trainer, classes_for
 from robustvit.data.preprocessing import Preprocessing
 from robustvit.errors import RobustvitError, some_of
+from robustvit.facts import Fact, Origin, listed
 from robustvit.models.architectures import OPTIONS, Architecture, timm_preprocessing
 from robustvit.models.checkpoint import Checkpoint
-from robustvit.models.classifier import Classifier
+from robustvit.models.classifier import Classifier, with_origin
 from robustvit.models.description import PREPROCESSING_KEYS, Description, class_names
-from robustvit.models.layouts import find_network
-from robustvit.models.recognition import fitting_architectures, shaped_like
+from robustvit.models.layouts import Stored, find_network
+from robustvit.models.recognition import (
+    fitting_architectures,
+    hides_its_design,
+    shaped_like,
+    spelt_for,
+)
 from robustvit.models.registry import timm_name
 from robustvit.models.saved_settings import SavedSettings, saved_settings
+from robustvit.models.stored_normalisation import Normalisation
 from robustvit.models.unpickling import read_file
 from robustvit.models.weights import Weights, under
 from robustvit.settings import build, convert
@@ -28,10 +36,13 @@ from robustvit.settings import build, convert
 class Foreign(Checkpoint):
     account: str = ""
     remarks: tuple[str, ...] = ()
+    origins: dict[str, Origin] = field(default_factory=dict)
+    trainer: Trainer | None = None
 
     def classifier(self, path: Path, ema: bool = False) -> Classifier:
         # The EMA weights, if they were asked for, are already the ones in `model`.
-        return super().classifier(path).variant(description=self.account, remarks=self.remarks)
+        found = super().classifier(path).variant(description=self.account, remarks=self.remarks)
+        return found.variant(origins=self.origins, trainer=self.trainer)
 
 
 def open_checkpoint(path: Path, description: Description) -> Checkpoint:
@@ -58,18 +69,15 @@ def _single(content: Mapping[str, Any], path: Path, description: Description) ->
     weights = {k: v for k, v in stored.weights.items() if not k.startswith("jigsaw.")}
     saved = saved_settings(content, bool(jigsaw))
     stated = {key: description[key] for key in description.keys() & PREPROCESSING_KEYS}
-    if saved.is_unclear and not stated.keys() >= {"mean", "std"}:
-        raise RobustvitError(
-            f"{path} stores a mean and std, but several or not as plain numbers; "
-            "give --mean and --std"
-        )
-    known = saved.preprocessing | stated
-    size = None
+    read = saved.preprocessing
+    if not stated.keys() >= {"mean", "std"}:
+        read = read | _stored_normalisation(stored, saved, path)
+    known, size = read | stated, None
     if "size" in known:
         size = build(Preprocessing, {"size": known["size"]}, f"{path}: preprocessing").size
 
-    arch, how = _architecture_name(description.get("arch"), saved, weights, size, path)
-    architecture = shaped_like(arch, weights, size)
+    arch = _architecture_name(description.get("arch"), saved, weights, size, path)
+    architecture = shaped_like(arch.text, weights, size)
     if unknown := [key for key in saved.model_options if key not in OPTIONS]:
         raise RobustvitError(
             f"{path} was built with {some_of(unknown)}, which its tensors do not show; "
@@ -77,32 +85,63 @@ def _single(content: Mapping[str, Any], path: Path, description: Description) ->
         )
     architecture.options.update(saved.model_options)
     preprocessing = _preprocessing(architecture, known, path)
-
     outputs = architecture.options["num_classes"]
-    classes = class_names(description.get("classes", classes_for(outputs)))
-    if len(classes) != outputs:
-        raise RobustvitError(f"{path} has {outputs} outputs, but {len(classes)} classes are named")
+    classes, classes_origin = _classes(description.get("classes"), saved, outputs, path)
 
-    origin = "as given" if "mean" in stated else "by the file"
+    # A ViT's positions show its input size.
+    shown = ["channels", *(["size"] if "img_size" in architecture.options else [])]
+    origins = with_origin(PREPROCESSING_KEYS, "assumed") | with_origin([*shown, *read], "read")
+    origins |= with_origin(stated, "stated") | {"classes": classes_origin}
+    how = " by its tensors" if arch.origin == "assumed" else ""
     account = [
-        f"{arch}{how}",
+        listed([arch._replace(text=arch.text + how)]),
         "EMA " * stored.is_ema + "weights" + f" under {stored.key}" * bool(stored.key),
-        f"normalisation {origin if 'mean' in known else 'assumed from timm'}",
     ]
     if unused := unused + ["the jigsaw head"] * bool(jigsaw):
         account.append(f"unused: {some_of(unused, 8)}")
     remarks: tuple[str, ...] = ()
-    if saved.arch and saved.arch.split(".")[0] != arch.split(".")[0]:
-        remarks = (f"{path.name} was read as {arch}, although it names {saved.arch}.",)
+    if saved.arch and saved.arch.split(".")[0] != arch.text.split(".")[0]:
+        remarks = (f"{path.name} was read as {arch.text}, although it names {saved.arch}.",)
     return Foreign(
-        weights,
+        spelt_for(architecture, weights),
         architecture,
         classes,
         preprocessing,
         jigsaw=jigsaw or None,
         account=", ".join(account),
         remarks=remarks,
+        origins=origins,
+        trainer=saved.trainer,
     )
+
+
+def _stored_normalisation(stored: Stored, saved: SavedSettings, path: Path) -> Normalisation:
+    found = [*stored.normalisations, *saved.normalisations]
+    if not found:  # DeiT's script normalises so, whatever the model
+        return {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD} if saved.is_deit else {}
+    if found[0] is None or any(other != found[0] for other in found):
+        raise RobustvitError(
+            f"{path} stores a mean and std, but several or not as plain numbers; "
+            "give --mean and --std"
+        )
+    return found[0]
+
+
+def _classes(
+    given: Any, saved: SavedSettings, outputs: int, path: Path
+) -> tuple[tuple[str, ...], Origin]:
+    if given is not None:
+        if len(classes := class_names(given)) != outputs:
+            counts = f"{outputs} outputs, but {len(classes)} classes are named"
+            raise RobustvitError(f"{path} has {counts}")
+        return classes, "stated"
+    if len(saved.classes) == outputs:
+        return saved.classes, "read"
+    if saved.class_map:
+        raise RobustvitError(
+            f"the outputs of {path} are in the order of {saved.class_map}; give that as --classes"
+        )
+    return classes_for(outputs), "assumed"
 
 
 def _architecture_name(
@@ -111,25 +150,30 @@ def _architecture_name(
     weights: Weights,
     size: tuple[int, ...] | None,
     path: Path,
-) -> tuple[str, str]:
-    """timm's name, and how it is known."""
+) -> Fact:
+    """timm's name. Tensors alone give only an assumption, and only where they show the design."""
     if given:
-        return timm_name(given), ""
+        return Fact(timm_name(given), "stated")
     if saved.arch:
-        return saved.arch, " as the file says"
-    names = fitting_architectures(weights, size)
-    if saved.is_deit:  # DeiT and ViT have the same tensors, and different normalisations
-        names = [name for name in names if name.startswith("deit")] or names
-    if len(names) == 1:
-        return names[0], " by its tensors"
-    if names:
+        return Fact(saved.arch, "read")
+    if not (names := fitting_architectures(weights, size)):
         raise RobustvitError(
-            f"the tensors of {path} fit {some_of(names, 8)}, which compute or normalise "
-            "differently; say which with --arch"
+            f"the tensors of {path} ({some_of(weights, 3)}) fit none of timm's architectures. "
+            "With --arch, the ones that differ are named; package.module:function loads any model"
         )
+    # DeiT and ViT have the same tensors, and different normalisations.
+    deits = [name for name in names if name.startswith("deit") and saved.is_deit]
+    if saved.unknown_arch:
+        doubt = f"it calls its model {saved.unknown_arch}, which timm does not know"
+    elif len(deits or names) > 1:
+        doubt = "those compute or normalise differently"
+    elif hides_its_design(weights) and not deits:
+        doubt = "tensors do not show a transformer's heads or its kind of positions"
+    else:
+        return Fact((deits or names)[0], "assumed")
     raise RobustvitError(
-        f"the tensors of {path} ({some_of(weights, 3)}) fit none of timm's architectures. "
-        "With --arch, the ones that differ are named; package.module:function loads any model"
+        f"the tensors of {path} fit {some_of(names, 8)}, but {doubt}; name it with --arch, "
+        "or load it as package.module:function"
     )
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from robustvit.errors import RobustvitError, some_of, suggestion
 from robustvit.models.recognition import first_and_last_layers
+from robustvit.models.stored_normalisation import Normalisation, split_off_normalisations
 from robustvit.models.weights import Weights, under
 
 USUAL_KEYS = ("model", "state_dict", "model_state_dict", "net", "current_model_state")
@@ -33,6 +34,8 @@ class Stored:
     is_ema: bool
     # The tensors of the same state dict that belong to no network.
     beside: tuple[str, ...]
+    # What the layers in front of it normalise with.
+    normalisations: list[Normalisation]
 
 
 def find_network(
@@ -91,12 +94,14 @@ def _networks(content: Mapping[str, Any]) -> Iterator[Stored]:
     for keys, tensors in _state_dicts(content, ()):
         # Lightning's WeightAveraging puts the average where the plain weights usually are.
         is_swapped = keys == ("state_dict",) and "current_model_state" in content
+        tensors, normalisations = split_off_normalisations(tensors)
         roots = _roots(tensors)
         beside = tuple(name for name in tensors if not name.startswith(tuple(roots)))
         for root in roots:
             key = ".".join((*keys, root)).strip(".")
             weights = _with_timms_names(under(tensors, root))
-            yield Stored(key, weights, is_swapped or bool(AVERAGED.search(key)), beside)
+            is_ema = is_swapped or bool(AVERAGED.search(key))
+            yield Stored(key, weights, is_ema, beside, normalisations)
 
 
 def _state_dicts(

@@ -14,7 +14,7 @@ from robustvit.devices import private_generators
 from robustvit.errors import RobustvitError, first_line, some_of, suggestion
 from robustvit.imports import code_hash, import_object
 from robustvit.models.architectures import Architecture, timm_preprocessing
-from robustvit.models.classifier import Classifier
+from robustvit.models.classifier import Classifier, with_origin
 from robustvit.models.description import (
     KEYS,
     PREPROCESSING_KEYS,
@@ -63,9 +63,11 @@ def load_all(
         refuse_unused(set(own) - takes, found.name)
         unused -= takes
         given = {key: value for key, value in (shared | own).items() if key in takes}
-        classes = class_names(given["classes"]) if "classes" in given else found.classes
-        preprocessing = {key: given[key] for key in given.keys() & PREPROCESSING_KEYS}
-        found = found.variant(preprocessing, classes=classes, name=name or found.name)
+        if "classes" in given:
+            origins = found.origins | {"classes": "stated"}
+            found = found.variant(classes=class_names(given["classes"]), origins=origins)
+        found = found.stating({key: given[key] for key in given.keys() & PREPROCESSING_KEYS})
+        found.name = name or found.name
         loaded.append(found if isinstance(model, nn.Module) else found.eval())
         typed.append(None if name or isinstance(model, nn.Module) else str(model))
     refuse_unused(unused, some_of(model.name for model in loaded))
@@ -110,14 +112,15 @@ def _opener(model: Model) -> Callable[[Description], Opened]:
 def _from_entry(name: str, entry: Entry) -> Callable[[Description], Opened]:
     if timm := entry.timm:
         usual = timm_preprocessing(timm)
-        return lambda _: (_pretrained(timm, usual).variant(entry.preprocessing, name=name), set())
+        stated = entry.preprocessing
+        return lambda _: (_pretrained(timm, usual).stating(stated).variant(name=name), set())
     path = file_of(name, entry)
 
     def open_entry(description: Description) -> Opened:
         ema = {"ema": True} if description.get("ema") else {}
         found, takes = _from_file(path, ema | entry.preprocessing | entry.description)
         refuse_unused(entry.description.keys() - takes, name)
-        return found.variant(entry.preprocessing, name=name), {"ema"}
+        return found.stating(entry.preprocessing).variant(name=name), {"ema"}
 
     return open_entry
 
@@ -125,8 +128,9 @@ def _from_entry(name: str, entry: Entry) -> Callable[[Description], Opened]:
 def _from_module(module: nn.Module, name: str, description: str) -> Opened:
     if isinstance(module, Classifier):
         return module.variant(), set()
+    takes = PREPROCESSING_KEYS | {"classes"}
     found = Classifier(module, Preprocessing(), name=name, description=description)
-    return found, PREPROCESSING_KEYS | {"classes"}
+    return found.variant(origins=with_origin(takes, "assumed"), is_plain_module=True), takes
 
 
 def _pretrained(name: str, preprocessing: Preprocessing) -> Classifier:

@@ -12,7 +12,6 @@ from robustvit.models.description import Description, parse_model, refuse_unused
 from robustvit.models.foreign import Foreign, open_checkpoint
 from robustvit.models.loading import check_names, load
 from robustvit.models.registry import file_of, named_models, timm_name
-from robustvit.models.weights import load_weights
 
 log = logging.getLogger(__name__)
 SWIN_22K_OUTPUTS = 21_841
@@ -39,8 +38,9 @@ def open_model(
 
     found = open_checkpoint(path, description | own)
     if isinstance(found, Foreign):
-        load_weights(found.architecture.build(), found.model, path)  # only to check them
-        log.info("%s: %s; %s.", name, found.account, found.preprocessing)
+        log.info(
+            "%s", found.classifier(path).variant(name=name).account
+        )  # which checks the weights
         return name, found
     refuse_unused(must_serve, name)
     if timm_name(description.get("arch", found.architecture.name)) != found.architecture.name:

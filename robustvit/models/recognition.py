@@ -1,6 +1,7 @@
 """Which of timm's architectures a set of tensors fits, and what they say about its shape."""
 
 import math
+import re
 import warnings
 from contextlib import suppress
 from functools import cache
@@ -52,6 +53,22 @@ def _square_input(weights: Weights) -> tuple[int, int] | None:
     return side * patches.shape[2], side * patches.shape[3]
 
 
+def spelt_for(architecture: Architecture, weights: Weights) -> Weights:
+    """DeiT III's authors call LayerScale's weights gamma_1 and gamma_2, as timm does elsewhere."""
+    if architecture.family != "vit":
+        return weights
+    return {re.sub(r"\.gamma_(\d)$", r".ls\1.gamma", key): value for key, value in weights.items()}
+
+
+def hides_its_design(weights: Weights) -> bool:
+    """A transformer's tensors show neither its number of heads nor how it encodes positions.
+
+    Swin's tables of position biases show both.
+    """
+    has_attention = any(re.search(r"\b(qkv|q_proj|in_proj_weight)\b", name) for name in weights)
+    return has_attention and not any("relative_position_bias_table" in n for n in weights)
+
+
 def fitting_architectures(weights: Weights, size: tuple[int, ...] | None) -> list[str]:
     """Among those with published weights, which leaves out variants that nobody has trained."""
     published = {name.split(".")[0] for name in timm.list_models(pretrained=True)}
@@ -60,15 +77,16 @@ def fitting_architectures(weights: Weights, size: tuple[int, ...] | None) -> lis
         for name, ends in first_and_last_layers().items()
         if name in published and all(end in weights for end in ends)
     ]
-    fitting = [architecture for architecture in shaped if fits(architecture, weights)]
-    # The same ViT goes by one name for each input size.
-    native = [
-        architecture
-        for architecture in fitting
-        if (usual := tuple(timm.get_pretrained_cfg(architecture.name).input_size[1:]))
-        == architecture.options.get("img_size", usual)
-    ]
-    return [architecture.name for architecture in native or fitting]
+    # The same ViT goes by one name for each input size. The one for this size stands for them all.
+    by_design: dict[str, str] = {}
+    for architecture in shaped:
+        if fits(architecture, spelt_for(architecture, weights)):
+            design = re.sub(r"_\d{3}$", "", architecture.name)
+            design = architecture.name if architecture.family == "other" else design
+            usual = tuple(timm.get_pretrained_cfg(architecture.name).input_size[1:])
+            if design not in by_design or usual == architecture.options.get("img_size"):
+                by_design[design] = architecture.name
+    return list(by_design.values())
 
 
 def fits(architecture: Architecture, weights: Weights) -> bool:

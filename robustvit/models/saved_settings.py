@@ -1,30 +1,43 @@
 """What a training script wrote about its model beside the weights."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
 import timm
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
+from robustvit.data.label_spaces import Trainer
 from robustvit.data.preprocessing import Preprocessing
+from robustvit.models.stored_normalisation import Normalisation, on_unit_scale
+from robustvit.settings import several
 
 INTERPOLATIONS = get_args(Preprocessing.__annotations__["interpolation"])
 # The DeiT, Swin and Jigsaw-ViT scripts all evaluate on 224 of 256 pixels.
 AUTHORS_CROP = 0.875
 MOST_NESTING = 4
+# Entries beside the weights that may hold a program's settings.
+SETTINGS = re.compile(r"arg|conf|cfg|param|^opts?$|option|meta|norm|preproc|transform|data", re.I)
+CLASS_LISTS = ("classes", "class_names", "class_to_idx", "idx_to_class", "CLASSES")
 
 
 @dataclass(frozen=True)
 class SavedSettings:
     arch: str | None
+    # What it calls its model, if timm has no such name.
+    unknown_arch: str | None
+    # The input's size and crop.
     preprocessing: dict[str, Any]
-    # It states a normalisation, but several, or in a form that cannot be read without its code.
-    is_unclear: bool
+    # Every mean and std that it states. None stands for one that cannot be read without its code.
+    normalisations: list[Normalisation | None]
     # timm's options that can change a network and leave its tensors alike.
     model_options: dict[str, Any]
     is_deit: bool
+    classes: tuple[str, ...]
+    trainer: Trainer | None
+    # timm's file of classes, in whose order the outputs are.
+    class_map: str | None
 
 
 def saved_settings(content: Mapping[str, Any], has_jigsaw_head: bool) -> SavedSettings:
@@ -34,10 +47,18 @@ def saved_settings(content: Mapping[str, Any], has_jigsaw_head: bool) -> SavedSe
     )
     sections = [args, *_sections(content.get("hyper_parameters"), MOST_NESTING)]
     is_deit = has_jigsaw_head or "repeated_aug" in args
+    is_timm = "aa" in args and not is_deit
+    trainer: Trainer | None = (
+        "timm" if is_timm else "torchvision" if "val_crop_size" in args else None
+    )
 
     keys = ("model", "arch", "model_name", "backbone")
-    names = (*(_plain(s.get(key)) for s in sections for key in keys), content.get("arch"))
-    arch = next((n for n in names if isinstance(n, str) and timm.is_model(n)), None)
+    typed = (*(_plain(s.get(key)) for s in sections for key in keys), content.get("arch"))
+    names = [_in_timms_words(name) for name in typed if isinstance(name, str) and name]
+    arch = next(filter(timm.is_model, names), None)
+    # The Jigsaw-ViT authors' own names stand for plain DeiTs.
+    unknown = (name for name in names if not name.startswith("jigsaw"))
+    unknown_arch = None if arch or has_jigsaw_head else next(unknown, None)
 
     sizes = [args.get(key) for key in ("input_size", "val_crop_size")] + [swin.get("IMG_SIZE")]
     sizes += [_plain(s.get(key)) for s in sections for key in ("img_size", "image_size")]
@@ -49,24 +70,50 @@ def saved_settings(content: Mapping[str, Any], has_jigsaw_head: bool) -> SavedSe
         "crop_pct": _crop(args) or (AUTHORS_CROP if is_deit or swin else None),
     }
 
+    holders = (value for key, value in content.items() if SETTINGS.search(str(key)))
+    everywhere = [dict(content), *(s for held in holders for s in _sections(held, MOST_NESTING))]
+    normalisations = [pair for section in everywhere for pair in _normalisation_in(section)]
     # A lone `std` is as likely to be a noise level, except among timm's own options.
-    stated = [
-        {key: _plain(s[key]) for key in ("mean", "std") if _plain(s.get(key)) is not None}
-        for s in sections
-    ]
-    stated = [n for n in stated if len(n) == 2 or (n and n is stated[0] and "aa" in args)]
-    is_unclear = any(n != stated[0] or not all(map(_is_numbers, n.values())) for n in stated)
-    if stated and not is_unclear:
-        found |= stated[0]
-    elif is_deit:  # that script normalises so, whatever the model
-        found |= {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
+    lone = {key: _plain(args[key]) for key in ("mean", "std") if args.get(key) is not None}
+    found |= lone if is_timm and len(lone) == 1 else {}
 
     options = _entries(args.get("model_kwargs")) | {
         k: args[k] for k in ("gp", "bn_eps") if args.get(k)
     }
-    options = {key: value for key, value in options.items() if "drop" not in str(key)}
-    preprocessing = {key: value for key, value in found.items() if value is not None}
-    return SavedSettings(arch, preprocessing, is_unclear, options, is_deit)
+    return SavedSettings(
+        arch,
+        unknown_arch,
+        {key: value for key, value in found.items() if value is not None},
+        normalisations,
+        {key: value for key, value in options.items() if "drop" not in str(key)},
+        is_deit,
+        next(filter(None, (_class_names(s.get(k)) for s in everywhere for k in CLASS_LISTS)), ()),
+        trainer,
+        args.get("class_map") or None,
+    )
+
+
+def _in_timms_words(name: str) -> str:
+    """DeiT III's authors end its names in _LS."""
+    return re.sub(r"^deit_(\w+_patch\d+)_ls$", r"deit3_\1_224", name.lower())
+
+
+def _normalisation_in(section: dict[Any, Any]) -> Iterator[Normalisation | None]:
+    for lead in ("", "img_", "image_", "pixel_", "norm_", "input_"):
+        mean, std = (_plain(section.get(lead + key)) for key in ("mean", "std"))
+        if mean is not None and std is not None:
+            is_readable = _is_numbers(mean) and _is_numbers(std)
+            yield on_unit_scale(several(mean), several(std)) if is_readable else None
+
+
+def _class_names(stored: Any) -> tuple[str, ...]:
+    """From a list, or from a dictionary between names and indices."""
+    names = _plain(stored)
+    if isinstance(names, dict):
+        by_index = {at: name for name, at in names.items() if isinstance(at, int)} or names
+        names = [by_index.get(at) for at in range(len(names))]
+    is_names = isinstance(names, list) and all(isinstance(name, str) for name in names)
+    return tuple(names) if is_names and len(set(names)) == len(names) else ()
 
 
 def _crop(args: dict[Any, Any]) -> Any:
@@ -77,8 +124,7 @@ def _crop(args: dict[Any, Any]) -> Any:
 
 
 def _is_numbers(value: Any) -> bool:
-    values = value if isinstance(value, list) else [value]
-    return all(isinstance(each, int | float) for each in values)
+    return value != [] and all(isinstance(each, int | float) for each in several(value))
 
 
 def _entries(settings: Any) -> dict[Any, Any]:

@@ -6,6 +6,7 @@ from robustvit.errors import some_of
 from robustvit.results.audit import Finding, audit
 from robustvit.results.budgets import distance_text
 from robustvit.results.comparison import Comparison, compare
+from robustvit.results.reach import falls_short, reach_text
 from robustvit.results.summary import Result, Summary
 from robustvit.results.worst_case import is_unbounded
 
@@ -35,17 +36,29 @@ class Content:
         return {key: finding for key, finding in self.findings.items() if finding.status == "flag"}
 
     def flags_on(self, target: str, cell: str) -> dict[str, Finding]:
-        """By check. A worst case has its attacks' faults, and the flags that all of them have."""
-        members = self.summary.members(target, cell)
-        faulty = {name for name in members if self.summary[target, name].errors}
+        """By check. A worst case has the flags of all its attacks."""
+        members = set(self.summary.members(target, cell))
         return {
             check: flag
             for (name, check), flag in self.flags.items()
-            if name == target and (set(members) <= set(flag.cells) or faulty & set(flag.cells))
+            if name == target and not members.isdisjoint(flag.cells)
         }
 
     def _is_doubted(self, target: str, cell: str) -> bool:
-        return not all(flag.is_mended for flag in self.flags_on(target, cell).values())
+        return bool(self.flags_on(target, cell))
+
+    def shortfall(self, target: str, cell: str) -> str | None:
+        """How far the steps go, if no attack of many steps reaches this cell's budget."""
+        cells = self.summary.cells
+        attacks = (cells[name] for name in self.summary.members(target, cell))
+        own = [a for a in attacks if a["eps"] in (None, cells[cell]["eps"])]
+        if not (short := list(filter(falls_short, own))) or any(
+            attack["steps"] != 1 and attack["threat"] == cells[cell]["threat"]
+            for attack in own
+            if attack not in short
+        ):
+            return None
+        return reach_text(max(short, key=lambda attack: attack["reach"] or 0))
 
     def gated(self, target: str) -> list[Result]:
         """The finished cells whose figure is an accuracy that one would want to be high."""
@@ -73,6 +86,8 @@ class Content:
         if attacked:
             lowest = min(attacked, key=lambda row: (row.correct, row.eps is None, row.eps))
             text += f", and {lowest.accuracy:.1f}% at its lowest, in {lowest.cell}"
+            if lowest.correct and (reach := self.shortfall(target, lowest.cell)):
+                text += f", whose steps reach only {reach}"
         medians = [
             f"{distance_text(row.median_distance, row.norm)} in {row.cell}"
             for row in self.summary.rows
@@ -103,7 +118,7 @@ class Content:
                 share = f"{unclear} of the {len(rows)} cells that they share"
                 lines.append(f"{target} and {baseline} are not distinguishable {size} in {share}.")
             if doubted:
-                lines.append(f"The audit leaves {doubted} of their cells without a verdict.")
+                lines.append(f"{doubted} of their cells have no verdict; comparisons.csv says why.")
         return lines
 
     def _about_the_audit(self) -> str:

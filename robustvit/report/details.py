@@ -48,7 +48,7 @@ def finished(summary: Summary, cell: str) -> list[str]:
 
 def _curve(summary: Summary, cell: str) -> Table:
     """Budgets that double, from where hardly any image is fooled to where most are."""
-    norm, targets = summary.cells[cell]["norm"], finished(summary, cell)
+    norm, targets = str(summary.cells[cell]["norm"]), finished(summary, cell)
     distances = [summary.shown(target, cell) for target in targets]
     found = np.concatenate([d[(d > 0) & np.isfinite(d)] for d in distances] or [[]])
     rows, unit = [], 1 / 255 if norm == "linf" else 1

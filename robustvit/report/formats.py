@@ -1,6 +1,7 @@
 """Markdown, CSV, LaTeX and HTML. In each, a user's names stay text."""
 
 import csv
+import logging
 import re
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Sequence
@@ -9,6 +10,7 @@ from io import StringIO
 
 from jinja2 import Environment, PackageLoader
 
+from robustvit.errors import some_of
 from robustvit.files import as_spreadsheet_text, write_text
 from robustvit.report.content import Content
 from robustvit.report.details import detail_tables
@@ -19,6 +21,7 @@ from robustvit.results.comparison import Comparison
 from robustvit.results.gallery import Example, read_example
 from robustvit.results.summary import Result, Summary
 
+log = logging.getLogger(__name__)
 MOST_EXAMPLES = 12
 LATEX_SIGNS = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
@@ -27,6 +30,8 @@ LATEX_SIGNS = {
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"},
     **{"–": "--", "−": "$-$", "ε": r"$\epsilon$", "∞": r"$_\infty$", "×": r"$\times$"},
 }
+# Beyond ASCII, pdflatex's default fonts have most accented Latin letters, and little else.
+NEEDS_UNICODE_ENGINE = re.compile("[^\\x00-\\x7fÀ-ž]|[ÐðÞþĄąĐđĘęĦħĮįĸĿŀŉŊŋŦŧŲų]")
 
 
 def one_line(text: str) -> str:
@@ -111,6 +116,14 @@ def as_latex(content: Content) -> str:
             r"\end{tabular}}",
             r"\end{table}",
         ]
+    if letters := NEEDS_UNICODE_ENGINE.findall("".join(n for n in lines if not n.startswith("%"))):
+        needs = (
+            "Compile with XeLaTeX or LuaLaTeX, and a font that has "
+            f"{some_of(dict.fromkeys(letters))}"
+            r" (\usepackage{fontspec}\setmainfont{...}); pdflatex lacks those letters."
+        )
+        log.warning("%s", needs)
+        lines.insert(0, f"% {needs}")
     return "\n".join(lines) + "\n"
 
 

@@ -1,16 +1,18 @@
 """The sentences around the tables: how to read them, what to beware of, and the method."""
 
-from typing import Any
-
+from robustvit.errors import some_of
 from robustvit.report.content import Content
 from robustvit.results.budgets import budget_text
+from robustvit.results.comparison import seeds
+from robustvit.results.manifest import ROLES, CellRecord
+from robustvit.results.reach import falls_short, is_the_papers
 from robustvit.results.summary import Summary
 
 
 def caption(summary: Summary) -> str:
     what = "Accuracy" if summary.labelled else "Agreement with each target's own clean predictions"
     text = f"{what} in percent on n = {summary.n} images, with its 95% Wilson interval."
-    if any(target.get("kept") for target in summary.manifest["targets"].values()):
+    if any(target["kept"] for target in summary.manifest["targets"].values()):
         text += " Logits are restricted to the classes of the data."
     if any(cell["figure"] == "distance" for cell in summary.cells.values()):
         text += " Smallest perturbations are medians over the images that are right when clean."
@@ -18,6 +20,13 @@ def caption(summary: Summary) -> str:
         over = "seeds" if summary.manifest["groups"] else "paired images"
         text += f" A difference has its 95% interval over {over}; * marks a significant one."
     return text
+
+
+def about_top1(summary: Summary) -> str:
+    """Empty unless some cells show another figure than robust accuracy."""
+    kinds = {cell["threat"] for cell in summary.cells.values() if cell["figure"] == "top1"}
+    cells = " and ".join(sorted(kinds)).capitalize()
+    return f"{cells} cells show plain top-1 on the image that the attack returned." if kinds else ""
 
 
 def cautions(content: Content) -> list[str]:
@@ -32,22 +41,34 @@ def cautions(content: Content) -> list[str]:
         )
     for (target, check), flag in content.flags.items():
         lines.append(f"{target}, {check}: {flag.detail} Next: {flag.advice}.")
-    return lines + content.summary.manifest["notes"]
+    manifest = content.summary.manifest
+    if short := [n for n, c in manifest["cells"].items() if falls_short(c) and is_the_papers(c)]:
+        lines.append(
+            f"SHORT: the steps of {some_of(short)} are the paper's, and end short of 16/255. "
+            "For robustness at that budget, use --suite fast --eps 16/255."
+        )
+    for group, members in manifest["groups"].items():
+        if (count := len(seeds(content.summary, group))) < len(members):
+            lines.append(
+                f"Equal weights are one seed, so the {len(members)} of {group} count as {count}."
+            )
+    return lines + manifest["notes"]
 
 
 def method(summary: Summary) -> list[str]:
     manifest = summary.manifest
     data, cells = manifest["data"], manifest["cells"]
     split = "" if data["split"] == "all" else f", {data['split']} split"
+    details = f": {data['description']}" if data["description"] else split
     lines = [
-        f"Data: {data['n']} of the {data['available']} images of {data['source']}{split}. "
+        f"Data: {data['n']} of the {data['available']} images of {data['source']}{details}. "
         f"Seed {manifest['seed']}.",
         "An image counts if it is right when clean and still right under attack. A white-box or "
         "query attack wins if any point that it tries is misclassified.",
     ]
     lines.append("An image that already has a model's input size is neither resized nor cropped.")
-    if any(cell["figure"] == "top1" for cell in cells.values()):
-        lines.append("Transfer cells show plain top-1 instead; results.csv has both figures.")
+    if plain := about_top1(summary):
+        lines.append(f"{plain} results.csv has both figures.")
     if groups := manifest["groups"]:
         members = "; ".join(f"{name} is {', '.join(targets)}" for name, targets in groups.items())
         lines.append(
@@ -64,7 +85,7 @@ def method(summary: Summary) -> list[str]:
         lines.append(
             "CW's L2 is the median distance of each image's first success, not its smallest."
         )
-    for role in ("targets", "surrogates"):
+    for role in ROLES:
         for name, model in manifest[role].items():
             lines.append(
                 f"{role[:-1].capitalize()} {name}: {model['description']}; weights "
@@ -83,14 +104,14 @@ def method(summary: Summary) -> list[str]:
     return lines + _attack_lines(cells)
 
 
-def _attack_lines(cells: dict[str, dict[str, Any]]) -> list[str]:
+def _attack_lines(cells: dict[str, CellRecord]) -> list[str]:
     """Each attack with the values that its parameters take."""
     values: dict[str, dict[str, dict[str, None]]] = {}
     for cell in cells.values():
         title = cell["title"] + (" for transfer" if cell["surrogate"] else "")
         for key, value in cell["parameters"].items():
             is_distance = key in ("eps", "step_size") and value is not None
-            text = budget_text(value, cell["norm"]) if is_distance else str(value)
+            text = budget_text(value, str(cell["norm"])) if is_distance else str(value)
             values.setdefault(title, {}).setdefault(key.replace("_", " "), {})[text] = None
     return [
         f"{title}: "

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from robustvit.report.content import Content
 from robustvit.results.budgets import budget_text, distance_text
 from robustvit.results.comparison import Comparison
+from robustvit.results.manifest import CellRecord
 from robustvit.results.statistics import Estimate, accuracy_text, estimate_text, median
-
-Cell = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -45,12 +43,14 @@ def entry(content: Content, target: str, cell_id: str | None) -> str:
     if cell["figure"] == "distance":
         attacked = shown[summary.verdicts[target, cell_id].clean_correct]
         middle, low, high = median(attacked if len(attacked) else shown)
-        text = _estimate_text((middle, max(low, 0), high), cell["norm"])
+        text = _estimate_text((middle, max(low, 0), high), str(cell["norm"]))
     else:
         text = accuracy_text(100 * shown.mean(), result.n)
         if result.norm == "l2" and result.eps is None and result.median_distance is not None:
             text += f", L2 {result.median_distance:.2f}"
     text += f" UNRELIABLE: {result.errors} errors." * bool(result.errors)
+    if reach := content.shortfall(target, cell_id):
+        text += f" SHORT: steps reach {reach}."
     flags = content.flags_on(target, cell_id)
     return text + "".join(f" FLAG {check}: {flag.advice}." for check, flag in flags.items())
 
@@ -82,8 +82,8 @@ def _grid(
     content: Content,
     title: str,
     corner: str,
-    cells: dict[str, Cell],
-    place: Callable[[str, Cell], tuple[str, str]],
+    cells: dict[str, CellRecord],
+    place: Callable[[str, CellRecord], tuple[str, str]],
 ) -> Table:
     at = {place(cell_id, cell): cell_id for cell_id, cell in cells.items()}
     if len(at) < len(cells):  # a user's suite varies something that the grid does not show
@@ -97,34 +97,37 @@ def _grid(
     return Table(title, [corner, "Target", *columns], rows, label_columns=2)
 
 
-def _by_budget(cell_id: str, cell: Cell) -> tuple[str, str]:
+def _by_budget(cell_id: str, cell: CellRecord) -> tuple[str, str]:
     has_steps = cell["attack"] not in ("fgsm", "autoattack", "fast") and cell["steps"]
     steps = f", {cell['steps']} steps" if has_steps else ""
-    return cell["title"] + steps, f"ε = {budget_text(cell['eps'], cell['norm'])}"
+    return cell["title"] + steps, f"ε = {budget_text(cell['eps'] or 0, str(cell['norm']))}"
 
 
-def _by_surrogate(cell_id: str, cell: Cell) -> tuple[str, str]:
-    return cell["surrogate"], cell_id.removeprefix(f"{cell['surrogate']}/")
+def _by_surrogate(cell_id: str, cell: CellRecord) -> tuple[str, str]:
+    return str(cell["surrogate"]), cell_id.removeprefix(f"{cell['surrogate']}/")
 
 
-def _kind(cell: Cell) -> str:
+def _kind(cell: CellRecord) -> str:
     if "members" in cell or cell["figure"] == "distance":
         return "worst" if "members" in cell else "distance"
     if cell["threat"] != "white-box":
         return cell["threat"]
-    return "ball" if cell["eps"] is not None and cell["norm"] == "linf" else cell["norm"]
+    return "ball" if cell["eps"] is not None and cell["norm"] == "linf" else str(cell["norm"])
 
 
 def paper_tables(content: Content) -> list[Table]:
-    kinds: dict[str, dict[str, Cell]] = {}
+    kinds: dict[str, dict[str, CellRecord]] = {}
     for cell_id, cell in content.summary.cells.items():
         kinds.setdefault(_kind(cell), {})[cell_id] = cell
-    plain = any(cell["figure"] == "top1" for cell in content.summary.cells.values())
+    plain = {
+        kind: " (plain top-1)" if any(c["figure"] == "top1" for c in cells.values()) else ""
+        for kind, cells in kinds.items()
+    }
     titles = {
         "none": "Clean accuracy" if content.summary.labelled else "Clean, without labels",
         "worst": "Worst case, image by image",
         "distance": "Median smallest perturbation, of the images that are right when clean",
-        "transfer": "Transfer attacks" + " (plain top-1)" * plain,
+        "transfer": "Transfer attacks",
         "query": "Query attacks",
         "ball": "White-box attacks, L∞",
         "linf": "White-box attacks, L∞ without a bound",
@@ -133,9 +136,9 @@ def paper_tables(content: Content) -> list[Table]:
     }
     grids = {"transfer": ("Surrogate", _by_surrogate), "ball": ("Attack", _by_budget)}
     return [
-        _grid(content, title, grids[kind][0], kinds[kind], grids[kind][1])
+        _grid(content, title + plain[kind], grids[kind][0], kinds[kind], grids[kind][1])
         if kind in grids
-        else side_by_side(content, title, list(kinds[kind]))
+        else side_by_side(content, title + plain[kind], list(kinds[kind]))
         for kind, title in titles.items()
         if kind in kinds
     ]

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from robustvit.report.content import Content
 from robustvit.report.formats import one_line
-from robustvit.report.method import caption, cautions
+from robustvit.report.method import about_top1, caption, cautions
 from robustvit.report.tables import Table, side_by_side
 from robustvit.results.summary import Summary
 
@@ -34,8 +34,7 @@ def print_notes(notes: Iterable[str]) -> None:
 
 def print_summary(summary: Summary) -> None:
     content = Content(summary)
-    plain = any(cell["figure"] == "top1" for cell in summary.cells.values())
-    title = caption(summary) + " Transfer cells show plain top-1." * plain
+    title = f"{caption(summary)} {about_top1(summary)}".rstrip()
     print_table(side_by_side(content, title, list(summary.cells)))
     for line in content.verdict():
         print(one_line(line))

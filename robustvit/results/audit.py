@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import permutations, product
-from typing import Any
 
 import numpy as np
 
 from robustvit.errors import some_of
+from robustvit.results.budgets import budget_text
+from robustvit.results.manifest import CellRecord
+from robustvit.results.reach import falls_short, is_the_papers, reach_text
 from robustvit.results.summary import Result, Summary
 from robustvit.results.worst_case import is_unbounded
 
@@ -37,7 +39,7 @@ class Evidence:
         # Random starts and near ties move a few images either way.
         self.slack = 2 + 0.02 * summary.n
 
-    def cell(self, row: Result) -> dict[str, Any]:
+    def cell(self, row: Result) -> CellRecord:
         return self.summary.cells[row.cell]
 
     def threat(self, row: Result) -> str:
@@ -45,8 +47,8 @@ class Evidence:
 
     def is_thorough(self, row: Result) -> bool:
         """Untargeted, and with steps enough to cross its ball."""
-        step = self.cell(row)["parameters"].get("step_size")
-        reaches = step is None or (row.steps or 0) * step >= 1.25 * (row.eps or 0)
+        reach = self.cell(row)["reach"]
+        reaches = reach is None or reach >= 1.25 * (row.eps or 0) * (1 - 1e-6)
         return reaches and row.target_success is None
 
 
@@ -60,8 +62,11 @@ def _left(row: Result) -> int:
 
 def deterministic(evidence: Evidence) -> Finding:
     draws = evidence.probe["draws"]
+    if evidence.probe["drifted"]:
+        detail = "A fixed image gave other outputs after the attacks than before them."
+        return Finding("flag", detail, ("clean", *_ids(evidence.rows)), "freeze the model's state")
     if draws == 1:
-        return Finding("pass", "The same input gives the same output.")
+        return Finding("pass", "Repeated passes on a fixed image gave the same output.")
     detail = (
         f"Outputs are random. Gradients are averaged over {draws} draws, "
         "and one wrong draw counts as a mistake."
@@ -71,14 +76,14 @@ def deterministic(evidence: Evidence) -> Finding:
 
 def logits(evidence: Evidence) -> Finding:
     if not (ending := evidence.probe["ending"]):
-        return Finding("pass", "The outputs are logits.")
+        return Finding("pass", "No final softmax or sigmoid was found.")
     detail = f"The model ends in a {ending}, which the attacks undid as far as rounding allows."
     return Finding("flag", detail, _ids(evidence.white_box), f"remove the {ending}", True)
 
 
 def logit_scale(evidence: Evidence) -> Finding:
     spread = evidence.probe["logit_range"]
-    detail = f"The logits span {spread:.3g}."
+    detail = f"On a fixed image, the logits span {spread:.3g}."
     if spread <= WIDEST_SANE_LOGITS:
         return Finding("pass", detail)
     affected = [
@@ -94,7 +99,7 @@ def gradients(evidence: Evidence) -> Finding:
     faulty = [row for row in evidence.rows if row.errors]
     if not faulty:
         return (
-            Finding("pass", "No image had a fault.")
+            Finding("pass", f"No image had a fault in any of {len(evidence.rows)} cells.")
             if evidence.white_box
             else _needs("a white-box attack")
         )
@@ -110,20 +115,31 @@ def gradients(evidence: Evidence) -> Finding:
 
 def _beaten(evidence: Evidence, strong: list[Result], weak: list[Result], needs: str) -> Finding:
     """Flag the `strong` attacks of a budget if a `weak` one of no larger budget beats them all."""
-    compared = False
+    leads = []
     for rival, budget in product(weak, sorted({row.eps or 0 for row in strong})):
         peers = [row for row in strong if (row.norm, row.eps) == (rival.norm, budget)]
         peers = peers if rival.eps and rival.eps <= budget else []
-        compared |= bool(peers)
-        if peers and (lead := min(map(_left, peers)) - _left(rival)) > evidence.slack:
+        if not peers:
+            continue
+        lead = min(map(_left, peers)) - _left(rival)
+        leads.append((lead, rival.cell, min(peers, key=_left).cell))
+        if lead > evidence.slack:
             detail = (
                 f"{rival.cell} fools {lead} more images than {some_of(_ids(peers))}, "
                 "so those figures are too high."
             )
             return Finding("flag", detail, _ids(peers), "use --suite autoattack")
-    return (
-        Finding("pass", "The stronger kind of attack is stronger.") if compared else _needs(needs)
+    if not leads:
+        return _needs(needs)
+    _, weaker, stronger = max(leads)
+    return Finding(
+        "pass", f"The closest of {len(leads)} pairs: {_pair(evidence, stronger, weaker)}."
     )
+
+
+def _pair(evidence: Evidence, first: str, second: str) -> str:
+    ours, theirs = (_left(evidence.summary[evidence.target, cell]) for cell in (first, second))
+    return f"{first} leaves {ours} images, and {second} leaves {theirs}"
 
 
 def iterative_beats_one_step(evidence: Evidence) -> Finding:
@@ -141,24 +157,31 @@ def white_box_beats_black_box(evidence: Evidence) -> Finding:
 
 
 def success_rises_with_budget(evidence: Evidence) -> Finding:
-    compared = False
-    for small, large in permutations(filter(evidence.is_thorough, evidence.iterative), 2):
-        if (small.attack, small.steps) == (large.attack, large.steps) and (small.eps or 0) < (
-            large.eps or 0
-        ):
-            compared, gain = True, _left(small) - _left(large)
-            # A small sample may have no image between two small budgets, but a large one must gain.
-            stalls = gain <= 0 and (large.eps or 0) >= max(2 * (small.eps or 0), 32 / 255)
-            if gain < -evidence.slack or (stalls and _left(large) > evidence.slack):
-                detail = (
-                    f"{large.cell} leaves {_left(large)} images, and {small.cell} {_left(small)}."
-                )
-                return Finding("flag", detail, (large.cell,), "use --suite autoattack")
-    return (
-        Finding("pass", "Larger budgets fool more.")
-        if compared
-        else _needs("one attack at two budgets")
-    )
+    rows = [row for row in evidence.white_box if row.eps and evidence.is_thorough(row)]
+    pairs = [
+        (_left(small) - _left(large), small, large)
+        for small, large in permutations(rows, 2)
+        if (small.attack, small.steps) == (large.attack, large.steps)
+        and (small.eps or 0) < (large.eps or 0)
+    ]
+    if not pairs:
+        return _needs("one attack at two budgets")
+
+    def fails(gain: int, small: Result, large: Result) -> bool:
+        # A small sample may have no image between two small budgets, but a large one must gain.
+        is_far = large.steps != 1 and (large.eps or 0) >= max(2 * (small.eps or 0), 32 / 255)
+        return gain < -evidence.slack or (gain <= 0 and is_far and _left(large) > evidence.slack)
+
+    failing = [pair for pair in pairs if fails(*pair)]
+    _, small, large = min(failing or pairs, key=lambda pair: pair[0])
+    counts = _pair(evidence, large.cell, small.cell)
+    if not failing:
+        return Finding("pass", f"The least gain in {len(pairs)} pairs of budgets: {counts}.")
+    too_high = [large for _, _, large in failing]
+    # One long step often overshoots. The worst case then counts the shorter step's successes.
+    is_one_step = all(row.steps == 1 for row in too_high)
+    advice = "read the worst case" if is_one_step else "use --suite autoattack"
+    return Finding("flag", f"{counts}.", _ids(too_high), advice, is_one_step)
 
 
 def unbounded_attack_succeeds(evidence: Evidence) -> Finding:
@@ -172,7 +195,7 @@ def unbounded_attack_succeeds(evidence: Evidence) -> Finding:
     if left := max(map(_left, unbounded)):
         detail = f"{left} images withstand any change at all, so the gradients mislead."
         return Finding("flag", detail, _ids(evidence.white_box), "use --suite blackbox-query")
-    return Finding("pass", "Without a bound, every image is fooled.")
+    return Finding("pass", f"No image is left by {some_of(_ids(unbounded))}.")
 
 
 def converged(evidence: Evidence) -> Finding:
@@ -182,11 +205,13 @@ def converged(evidence: Evidence) -> Finding:
         for r in evidence.iterative
         if r.attack in single_runs and (r.steps or 0) >= LEAST_STEPS_TO_CONVERGE
     ]
+    most = 0
     for row in long:
         verdicts = evidence.summary.verdicts[evidence.target, row.cell]
         late = int(
             (np.isfinite(verdicts.distance) & (verdicts.passes > 0.8 * (row.steps or 0))).sum()
         )
+        most = max(most, late)
         if late > evidence.slack:
             detail = (
                 f"{row.cell} fooled {late} images in its last fifth, so the loss was still rising."
@@ -194,7 +219,27 @@ def converged(evidence: Evidence) -> Finding:
             return Finding("flag", detail, (row.cell,), "give it more steps")
     if not long:
         return _needs(f"an attack of {LEAST_STEPS_TO_CONVERGE} steps or more")
-    return Finding("pass", "Hardly any image fell in the last fifth of the steps.")
+    return Finding(
+        "pass", f"At most {most} images fell in the last fifth of {some_of(_ids(long))}."
+    )
+
+
+def steps_reach_budget(evidence: Evidence) -> Finding:
+    known = [row for row in evidence.rows if row.eps and evidence.cell(row)["reach"] is not None]
+    short = [row for row in known if falls_short(evidence.cell(row))]
+    # An attack that has fooled every image needs to go no further.
+    if doubtful := [row for row in short if _left(row) and not is_the_papers(evidence.cell(row))]:
+        row = doubtful[0]
+        detail = (
+            f"{row.cell} reaches only {reach_text(evidence.cell(row))} of its budget of "
+            f"{budget_text(row.eps or 0, row.norm or '')}, so its figure is too high."
+        )
+        return Finding("flag", detail, _ids(doubtful), "give it longer or more steps")
+    if not known:
+        return Finding("pass", "No attack has steps of a fixed size.")
+    detail = f"The steps of {len(known) - len(short)} of {len(known)} cells reach their budgets."
+    rest = f" The rest are marked: {some_of(_ids(short))}." if short else ""
+    return Finding("pass", detail + rest)
 
 
 def _needs(what: str) -> Finding:
@@ -204,6 +249,7 @@ def _needs(what: str) -> Finding:
 CHECKS: list[Callable[[Evidence], Finding]] = [
     *(deterministic, logits, logit_scale, gradients, iterative_beats_one_step),
     *(white_box_beats_black_box, success_rises_with_budget, unbounded_attack_succeeds, converged),
+    steps_reach_budget,
 ]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from robustvit.errors import RobustvitError, some_of
 from robustvit.results import statistics
+from robustvit.results.identity import is_same_network
 from robustvit.results.summary import Summary
 
 
@@ -60,18 +61,30 @@ def compare(summary: Summary, is_doubted: Callable[[str, str], bool]) -> list[Co
     judged = []
     for row, p in zip(rows, statistics.holm([row.p for row in rows]), strict=True):
         sides = [t for name in (row.target, row.baseline) for t in groups.get(name, [name])]
-        if doubted := [target for target in sides if is_doubted(target, row.cell)]:
-            sentence = f"There is no verdict in {row.cell}: the audit doubts {some_of(doubted)}."
+        lone = [n for n in (row.target, row.baseline) if groups and len(seeds(summary, n)) < 2]
+        if lone or (doubted := [target for target in sides if is_doubted(target, row.cell)]):
+            why = f"{lone[0]} is one seed" if lone else f"the audit flags {some_of(doubted)}"
+            sentence = f"There is no verdict in {row.cell}: {why}."
             judged.append(replace(row, p_holm=p, verdict="unreliable", sentence=sentence))
         else:
             judged.append(_judged(replace(row, p_holm=p), summary))
     return judged
 
 
+def seeds(summary: Summary, group: str) -> list[str]:
+    """The members of a group, without those that are copies of an earlier one."""
+    models, distinct = summary.manifest["targets"], list[str]()
+    for name in summary.manifest["groups"][group]:
+        if not any(is_same_network(models[name], models[other]) for other in distinct):
+            distinct.append(name)
+    return distinct
+
+
 def _is_comparable(summary: Summary, targets: list[str], cell: str) -> bool:
     """All have finished the very same attacks: fewer would look more robust."""
-    faced = {tuple(summary.members(target, cell)) for target in targets}
-    return len(faced) == 1 and all(faced) and all(summary[t, cell].complete for t in targets)
+    faced = {tuple(summary.sources(target, cell)) for target in targets}
+    has_it = all((target, cell) in summary.verdicts for target in targets)
+    return has_it and len(faced) == 1 and all(summary[t, cell].complete for t in targets)
 
 
 def _figure(summary: Summary, target: str, cell: str) -> float:
@@ -94,7 +107,7 @@ def _over_images(summary: Summary) -> Iterator[Comparison]:
             if cell["figure"] == "distance":
                 changes = ours[ours != theirs] - theirs[ours != theirs]
                 unit, estimate = (
-                    cell["norm"],
+                    str(cell["norm"]),
                     statistics.median(changes if len(changes) else np.zeros(1)),
                 )
             else:
@@ -111,7 +124,7 @@ def _over_images(summary: Summary) -> Iterator[Comparison]:
 
 
 def _over_seeds(summary: Summary) -> Iterator[Comparison]:
-    groups = summary.manifest["groups"]
+    groups = {name: seeds(summary, name) for name in summary.manifest["groups"]}
     for baseline, target in combinations(groups, 2):
         for name, cell in summary.cells.items():
             if not _is_comparable(summary, groups[baseline] + groups[target], name):
@@ -131,7 +144,7 @@ def _over_seeds(summary: Summary) -> Iterator[Comparison]:
                     baseline,
                     name,
                     "seeds",
-                    cell["norm"] if is_distance else "points",
+                    str(cell["norm"]) if is_distance else "points",
                     *estimate,
                     p,
                 )
@@ -139,10 +152,10 @@ def _over_seeds(summary: Summary) -> Iterator[Comparison]:
 
 def _judged(row: Comparison, summary: Summary) -> Comparison:
     if row.p_holm >= statistics.LEVEL:
-        groups = summary.manifest["groups"]
         size = f"n = {summary.n}"
         if row.over == "seeds":
-            size = f"{len(groups[row.target])} and {len(groups[row.baseline])} seeds"
+            ours, theirs = (len(seeds(summary, name)) for name in (row.target, row.baseline))
+            size = f"{ours} and {theirs} seeds"
         sentence = (
             f"{row.target} and {row.baseline} are not distinguishable in {row.cell} at {size}."
         )

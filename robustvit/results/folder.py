@@ -8,14 +8,8 @@ from filelock import FileLock
 
 from robustvit.errors import RobustvitError
 from robustvit.files import claim
-from robustvit.results.manifest import (
-    FILE_NAME,
-    Manifest,
-    conflict,
-    joined,
-    read_manifest,
-    write_manifest,
-)
+from robustvit.results.identity import conflict, joined
+from robustvit.results.manifest import FILE_NAME, Manifest, read_manifest, write_manifest
 from robustvit.results.reuse import obstacle
 
 
@@ -45,6 +39,11 @@ def checked_against(folder: Path, manifest: Manifest) -> Manifest:
         # Another rank may have started in the moment since the first look.
         if (folder / FILE_NAME).exists():
             return checked_against(folder, manifest)
+        if taken[0] == "outcomes":
+            raise RobustvitError(
+                f"{folder} has outcomes but no {FILE_NAME}, which alone says what made them; "
+                "restore that file to keep them, or remove the folder or choose another --out"
+            )
         raise RobustvitError(f"{folder} has a {taken[0]} but no {FILE_NAME}; choose another --out")
     return manifest
 
@@ -52,7 +51,18 @@ def checked_against(folder: Path, manifest: Manifest) -> Manifest:
 @contextmanager
 def writing_to(folder: Path, manifest: Manifest, rank: int) -> Iterator[None]:
     checked_against(folder, manifest)
-    with claim(folder, folder / ".locks" / f"rank-{rank}"):
+    with claim(folder, _rank_lock(folder, rank)):
         with turn(folder):
             write_manifest(folder, checked_against(folder, manifest))
         yield
+
+
+def _rank_lock(folder: Path, rank: int) -> Path:
+    return folder / ".locks" / f"rank-{rank}"
+
+
+def wait_for_ranks(folder: Path, world: int) -> None:
+    """Until no rank is `writing_to` the folder. One that has died holds no lock."""
+    for rank in range(world):
+        with FileLock(_rank_lock(folder, rank)).acquire(poll_interval=0.5):
+            pass

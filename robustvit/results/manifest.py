@@ -1,107 +1,155 @@
-"""manifest.json: everything that decides a run's outcomes. Only like runs are ever joined."""
+"""manifest.json: everything that decides a run's outcomes."""
 
 import json
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NotRequired
 
-import numpy as np
+from pydantic import TypeAdapter, ValidationError
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from robustvit.errors import RobustvitError
 from robustvit.files import write_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "manifest.json"
-Manifest = dict[str, Any]
-SECTIONS = (
-    "data",
-    "seed",
-    "precision",
-    "targets",
-    "surrogates",
-    "cells",
-    "asked",
-    "groups",
-    "notes",
-    "versions",
-)
-MODEL_IDENTITY = ("weights", "preprocessing", "labels")
-CELL_IDENTITY = ("attack", "parameters", "surrogate", "figure")
+# What a model or an attack did on fixed probes, as a few numbers for each.
+Behaviour = dict[str, list[float]]
+
+
+class DataRecord(TypedDict):
+    source: str
+    split: str
+    # The layout, the split and the labels' column, each with its origin.
+    description: str
+    n: int
+    available: int
+    fingerprint: str
+    unlabelled: bool
+
+
+class ProbeRecord(TypedDict):
+    draws: int
+    ending: str | None
+    logit_range: float
+    # Its outputs changed with use during the run.
+    drifted: bool
+
+
+class ModelRecord(TypedDict):
+    description: str
+    weights: str
+    # The hash of its weights together with its source files, if it was given as a function.
+    weights_and_code: str
+    behaviour: Behaviour
+    # How far its outputs vary in a way that no seed fixes.
+    scatter: float
+    preprocessing: dict[str, Any]
+    input: str
+    classes: int
+    # The outputs that competed, if not all did.
+    kept: list[int] | None
+    output_of: dict[str, int | None]
+    labels: str
+    class_names: dict[str, str]
+    probe: ProbeRecord
+
+
+class CellRecord(TypedDict):
+    attack: str
+    version: int
+    title: str
+    threat: Literal["none", "white-box", "query", "transfer"]
+    figure: Literal["robust", "top1", "distance"]
+    targeted: bool
+    parameters: dict[str, Any]
+    surrogate: str | None
+    norm: str | None
+    eps: float | None
+    steps: int | None
+    # The furthest that its steps can go, where that is known.
+    reach: float | None
+    # Of an attack from outside robustvit. Its code counts only if the probes did not show it all.
+    behaviour: Behaviour
+    code: str
+    judged_by_code: bool
+    # Of a worst case: the attacks within its budget, and those that may have a success within it.
+    members: NotRequired[list[str]]
+    others: NotRequired[list[str]]
+
+
+class Manifest(TypedDict):
+    format_version: int
+    data: DataRecord
+    seed: int
+    precision: str
+    targets: dict[str, ModelRecord]
+    surrogates: dict[str, ModelRecord]
+    cells: dict[str, CellRecord]
+    # The cells of each target.
+    asked: dict[str, list[str]]
+    groups: dict[str, list[str]]
+    notes: list[str]
+    versions: list[dict[str, str]]
+
+
+ROLES: tuple[Literal["targets", "surrogates"], ...] = ("targets", "surrogates")
+
+
+def has_top1(cell: CellRecord) -> bool:
+    """Whether the image that the attack returned was scored, even if the clean one was wrong."""
+    return cell["surrogate"] is not None or cell["figure"] == "top1"
+
+
+@cache
+def _checker() -> TypeAdapter[Manifest]:
+    return TypeAdapter(Manifest)
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """In today's format, whichever release wrote it."""
     path = folder / FILE_NAME
     if not path.is_file():
         raise RobustvitError(f"{folder} is not a run folder: it has no {FILE_NAME}")
     try:
-        manifest = json.loads(path.read_bytes())
-        if manifest["format_version"] != FORMAT_VERSION:
-            version = manifest["format_version"]
+        stored = json.loads(path.read_bytes())
+        if (version := stored["format_version"]) > FORMAT_VERSION:
             raise RobustvitError(f"{path} has format version {version}; upgrade robustvit")
-        return {key: manifest[key] for key in ("format_version", *SECTIONS)}
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-        raise RobustvitError(f"{path} is damaged, or is not robustvit's") from error
+        return _checker().validate_python(upgraded(stored))
+    except ValidationError as error:
+        raise _damaged(path, f" at {'.'.join(map(str, error.errors()[0]['loc']))}") from error
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError) as error:
+        raise _damaged(path) from error
+
+
+def _damaged(path: Path, where: str = "") -> RobustvitError:
+    return RobustvitError(
+        f"{path} is damaged{where}, or is not robustvit's; restore it, or remove the folder to "
+        "compute its outcomes again"
+    )
+
+
+def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    """The one place that knows what format 1 lacked."""
+    if stored["format_version"] == FORMAT_VERSION:
+        return stored
+    stored["data"] = {"description": "", "unlabelled": False} | stored["data"]
+    for model in (*stored["targets"].values(), *stored["surrogates"].values()):
+        model.setdefault("kept", None)
+        model.setdefault("output_of", {})
+        first_outputs = model.pop("signature")
+        is_steady = model["probe"]["draws"] == 1
+        model["behaviour"] = {"noise/first outputs": first_outputs} if is_steady else {}
+        model |= {"weights_and_code": model["weights"], "scatter": 0.0}
+        model["probe"]["drifted"] = False
+    for cell in stored["cells"].values():
+        parameters = cell["parameters"]
+        stepping = json.loads(parameters["options"]) if "path" in parameters else parameters
+        step, steps = stepping.get("step_size", stepping.get("alpha")), stepping.get("steps")
+        cell |= {"version": 1, "reach": step * steps if step and steps else None}
+        cell |= {"behaviour": {}, "code": parameters.pop("code", ""), "judged_by_code": True}
+    return stored | {"format_version": FORMAT_VERSION}
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     write_text(folder / FILE_NAME, json.dumps(manifest, indent=2, ensure_ascii=False) + "\n")
-
-
-def is_labelled(manifest: Manifest) -> bool:
-    return not manifest["data"].get("unlabelled")
-
-
-def conflict(old: Manifest, new: Manifest) -> str | None:
-    """Why the outcomes of two runs may not stand in one table."""
-    if old["data"]["fingerprint"] != new["data"]["fingerprint"]:
-        return f"other images or labels ({old['data']['n']} of {old['data']['source']})"
-    for key in ("seed", "precision"):
-        if old[key] != new[key]:
-            return f"another {key} ({old[key]})"
-    cells = (*old["cells"].values(), *new["cells"].values())
-    if len({cell["figure"] for cell in cells if cell["surrogate"]}) > 1:
-        return "another transfer_figure"
-    for section, keys in (
-        ("targets", MODEL_IDENTITY),
-        ("surrogates", MODEL_IDENTITY),
-        ("cells", CELL_IDENTITY),
-    ):
-        for name in old[section].keys() & new[section].keys():
-            before, after = old[section][name], new[section][name]
-            if changed := [key for key in keys if before[key] != after[key]]:
-                return f"other {changed[0]} for {name}"
-            # Code can change a model without touching its weights. Devices differ only slightly.
-            then, now = (np.array(entry.get("signature", [0.0])) for entry in (before, after))
-            if then.shape != now.shape or np.abs(then - now).max() > 1e-3 * np.abs(then).max():
-                return f"a {name} that gave other outputs"
-    return None
-
-
-def joined(old: Manifest, new: Manifest) -> Manifest:
-    asked = {
-        target: list(dict.fromkeys(old["asked"].get(target, []) + new["asked"].get(target, [])))
-        for target in old["asked"] | new["asked"]
-    }
-    return (
-        old
-        | {section: old[section] | new[section] for section in ("targets", "surrogates", "cells")}
-        | {
-            key: old[key] + [v for v in new[key] if v not in old[key]]
-            for key in ("notes", "versions")
-        }
-        | {"asked": asked, "groups": new["groups"] or old["groups"]}
-    )
-
-
-def tell_targets_apart(old: Manifest, new: Manifest, folder: Path) -> dict[str, str]:
-    """Rename, within `new`, each target that has the name of another model in `old`."""
-    names = {
-        name: f"{folder.resolve().name}/{name}"
-        for name, target in new["targets"].items()
-        if any(old["targets"].get(name, target)[key] != target[key] for key in MODEL_IDENTITY)
-    }
-    for section in ("targets", "asked"):
-        new[section] = {names.get(name, name): entry for name, entry in new[section].items()}
-    new["groups"] = {
-        group: [names.get(t, t) for t in targets] for group, targets in new["groups"].items()
-    }
-    return names

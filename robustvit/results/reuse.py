@@ -1,6 +1,7 @@
 """Carry outcomes over from a run on other images, for the images that both runs have."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,8 @@ import pyarrow.parquet as pq
 
 from robustvit.errors import RobustvitError
 from robustvit.files import as_utf8, replacing
-from robustvit.results.manifest import Manifest, conflict, is_labelled, read_manifest
+from robustvit.results.identity import conflict
+from robustvit.results.manifest import Manifest, has_top1, read_manifest
 from robustvit.results.outcomes import Ledger, Outcomes, read_outcomes
 
 IMAGE_LIST, COLUMNS = "images.parquet", ["image", "class", "hash"]
@@ -28,25 +30,19 @@ def write_image_list(folder: Path, images: Identities) -> None:
         pq.write_table(table, stream, write_page_checksum=True)
 
 
+def listed_count(folder: Path) -> int | None:
+    """How many images the run had, if the folder has a sound list of them."""
+    with suppress(pa.ArrowException, OSError):
+        return pq.read_metadata(folder / IMAGE_LIST).num_rows
+    return None
+
+
 def obstacle(folder: Path, manifest: Manifest) -> str | None:
     """Why the folder's outcomes are not this run's, even for the same image."""
-
-    def whatever_the_images(run: Manifest) -> Manifest:
-        models = {
-            role: {name: model | {"labels": model.get("kept")} for name, model in run[role].items()}
-            for role in ("targets", "surrogates")
-        }
-        return run | models | {"data": run["data"] | {"fingerprint": is_labelled(run)}}
-
     old = read_manifest(folder)
     if not (folder / IMAGE_LIST).is_file():
         return f"no {IMAGE_LIST}; its own command, run again, writes that"
-    for role in ("targets", "surrogates"):
-        for name in old[role].keys() & manifest[role].keys():
-            then, now = (run[role][name].get("output_of", {}) for run in (old, manifest))
-            if not then or any(then.get(label, output) != output for label, output in now.items()):
-                return f"another order of classes for {name}"
-    return conflict(whatever_the_images(old), whatever_the_images(manifest))
+    return conflict(old, manifest, any_images=True)
 
 
 def carry_over(
@@ -72,7 +68,7 @@ def carry_over(
         keep = (index >= 0) & ledger.missing(old.target, old.cell)[index]
         if (label := labels[old.target]) is not None:
             keep &= label[index] == old.columns["label"]
-        has = {"top1": cell["surrogate"], "hit": cell["targeted"], "passes": cell["norm"]}
+        has = {"top1": has_top1(cell), "hit": cell["targeted"], "passes": cell["norm"]}
         columns = {name: rows[keep] for name, rows in old.columns.items() if has.get(name, True)}
         ledger.record(Outcomes(old.target, old.cell, index[keep], columns))
         count += int(keep.sum())

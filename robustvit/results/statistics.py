@@ -86,6 +86,8 @@ def seed_difference(
     ours: list[float], theirs: list[float], resolution: float
 ) -> tuple[Estimate, float]:
     """Welch's interval and p, with each training run as one observation."""
+    if min(len(ours), len(theirs)) < 2:  # one run says nothing of the spread
+        return (float(np.mean(ours) - np.mean(theirs)), -np.inf, np.inf), 1.0
     # Seeds that happen to tie must not look infinitely precise.
     spreads = [max(float(np.std(runs, ddof=1)), resolution / 2) for runs in (ours, theirs)]
     shares = [spread**2 / len(runs) for spread, runs in zip(spreads, (ours, theirs), strict=True)]

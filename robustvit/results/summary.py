@@ -10,19 +10,15 @@ from typing import Any
 import numpy as np
 
 from robustvit.errors import RobustvitError
-from robustvit.results.manifest import (
-    Manifest,
-    conflict,
-    is_labelled,
-    joined,
-    read_manifest,
-    tell_targets_apart,
-)
+from robustvit.results.identity import conflict, joined, tell_targets_apart
+from robustvit.results.manifest import FILE_NAME, CellRecord, Manifest, has_top1, read_manifest
 from robustvit.results.outcomes import Outcomes, read_outcomes
+from robustvit.results.reuse import listed_count
 from robustvit.results.statistics import interval
-from robustvit.results.worst_case import threat_models
+from robustvit.results.worst_case import distance_limit, threat_models
 
 PER_IMAGE = ("clean_correct", "robust", "top1", "hit", "distance", "passes", "label")
+SHOWN_SETTINGS = ("attack", "surrogate", "norm", "eps", "steps")
 
 
 @dataclass
@@ -34,24 +30,18 @@ class Verdicts:
     robust: np.ndarray
     top1: np.ndarray
     hit: np.ndarray
+    faulty: np.ndarray
     passes: np.ndarray
     label: np.ndarray
     distance: np.ndarray
     reduced_precision: int = 0
+    # The causes of the faults.
     errors: Counter[str] = field(default_factory=Counter)
 
     @classmethod
     def empty(cls, n: int) -> "Verdicts":
-        arrays: list[Any] = [*np.zeros((5, n), dtype=bool), *np.zeros((2, n), dtype=np.int32)]
+        arrays: list[Any] = [*np.zeros((6, n), dtype=bool), *np.zeros((2, n), dtype=np.int32)]
         return cls(*arrays, np.full(n, np.nan, dtype=np.float32))  # type: ignore[call-arg]
-
-    @classmethod
-    def worst_of(cls, members: Sequence["Verdicts"]) -> "Verdicts":
-        worst = cls.empty(len(members[0].done))
-        for name in ("done", "clean_correct", "robust"):
-            setattr(worst, name, np.all([getattr(member, name) for member in members], axis=0))
-        worst.label = members[0].label
-        return worst
 
     def add(self, outcomes: Outcomes) -> None:
         # Folders that are reported together may both hold an outcome.
@@ -61,6 +51,7 @@ class Verdicts:
         for name in PER_IMAGE:
             getattr(self, name)[index] = columns[name]
         self.reduced_precision += sum(p not in (None, "fp32") for p in columns["precision"])
+        self.faulty[index] = columns["error"].astype(bool)
         self.errors.update(filter(None, columns["error"]))
 
     @property
@@ -108,10 +99,10 @@ class Summary:
 
     def __init__(self, folders: Sequence[Path]) -> None:
         self.folders, self.folder = folders, folders[0]
-        self.manifest: Manifest = read_manifest(folders[0])
+        self.manifest = _sound_manifest(folders[0])
         renamed: list[dict[str, str]] = [{}]
         for folder in folders[1:]:
-            other = read_manifest(folder)
+            other = _sound_manifest(folder)
             renamed.append(tell_targets_apart(self.manifest, other, folder))
             # Each outcome records its own precision, and the default differs between machines.
             if self.manifest["precision"] == "fp32":
@@ -121,7 +112,7 @@ class Summary:
                 raise RobustvitError(f"{folder} cannot join this report: it has {reason}")
             self.manifest = joined(self.manifest, other)
         self.n: int = self.manifest["data"]["n"]
-        self.labelled = is_labelled(self.manifest)
+        self.labelled = not self.manifest["data"]["unlabelled"]
         self.verdicts = {
             (target, cell): Verdicts.empty(self.n)
             for target, cells in self.manifest["asked"].items()
@@ -130,14 +121,16 @@ class Summary:
         for folder, new_names in zip(folders, renamed, strict=True):
             for outcomes in read_outcomes(folder):
                 pair = new_names.get(outcomes.target, outcomes.target), outcomes.cell
+                if outcomes.index.max() >= self.n:
+                    raise _wrong_count(folder, self.n)
                 if pair in self.verdicts:
                     self.verdicts[pair].add(outcomes)
 
         worst_cases = threat_models(self.manifest["cells"])
-        self.cells: dict[str, dict[str, Any]] = self.manifest["cells"] | worst_cases
+        self.cells = self.manifest["cells"] | worst_cases
         for target, name in product(self.manifest["asked"], worst_cases):
-            if members := [self.verdicts[target, cell] for cell in self.members(target, name)]:
-                self.verdicts[target, name] = Verdicts.worst_of(members)
+            if self.members(target, name):
+                self.verdicts[target, name] = self._worst_case(target, name)
         self._results = {pair: self._result(*pair) for pair in self.verdicts}
 
     @property
@@ -160,6 +153,26 @@ class Summary:
         names = self.cells[cell].get("members", [cell])
         return [name for name in names if (target, name) in self.verdicts]
 
+    def _worst_case(self, target: str, name: str) -> Verdicts:
+        cell, members = self.cells[name], self.members(target, name)
+        worst, first = Verdicts.empty(self.n), self.verdicts[target, members[0]]
+        worst.label, worst.clean_correct = first.label, first.clean_correct
+        worst.done, worst.robust = first.done.copy(), first.clean_correct.copy()
+        for source in self.sources(target, name):
+            verdicts, attack = self.verdicts[target, source], self.cells[source]
+            limit = distance_limit(cell, attack, self.manifest["targets"][target])
+            worst.robust &= ~(verdicts.flipped & (verdicts.distance <= limit))
+            worst.done &= verdicts.done
+            if source in members:
+                worst.robust &= verdicts.robust if attack["eps"] else ~verdicts.faulty
+                worst.faulty |= verdicts.faulty
+        return worst
+
+    def sources(self, target: str, cell: str) -> list[str]:
+        """Its members, and the other attacks that may have a success within its budget."""
+        others = self.cells[cell].get("others", [])
+        return self.members(target, cell) + [n for n in others if (target, n) in self.verdicts]
+
     def shown(self, target: str, cell: str) -> np.ndarray:
         """For each image, the value that the cell's figure sums up."""
         name = {"distance": "smallest"}.get(figure := self.cells[cell]["figure"], figure)
@@ -168,8 +181,8 @@ class Summary:
     def _result(self, target: str, cell_id: str) -> Result:
         verdicts, cell = self.verdicts[target, cell_id], self.cells[cell_id]
         n = int(verdicts.done.sum())
-        row = {key: cell[key] for key in ("attack", "surrogate", "norm", "eps", "steps")}
-        row |= {"n": n, "errors": verdicts.errors.total(), "labelled": self.labelled}
+        row: dict[str, Any] = {key: value for key, value in cell.items() if key in SHOWN_SETTINGS}
+        row |= {"n": n, "errors": int(verdicts.faulty.sum()), "labelled": self.labelled}
         if n == self.n:
             correct = int(verdicts.robust.sum())
             row |= {"complete": True, "correct": correct, "accuracy": 100 * correct / n}
@@ -178,11 +191,25 @@ class Summary:
         return Result(target, cell_id, **row)
 
 
-def _attack_figures(verdicts: Verdicts, cell: dict[str, Any]) -> dict[str, float]:
+def _sound_manifest(folder: Path) -> Manifest:
+    manifest = read_manifest(folder)
+    if (n := manifest["data"]["n"]) < 1 or listed_count(folder) not in (None, n):
+        raise _wrong_count(folder, n)
+    return manifest
+
+
+def _wrong_count(folder: Path, n: int) -> RobustvitError:
+    return RobustvitError(
+        f"{folder / FILE_NAME} gives n as {n}, which is not the number of the run's images; "
+        "the command that made the folder repairs that, and keeps its outcomes"
+    )
+
+
+def _attack_figures(verdicts: Verdicts, cell: CellRecord) -> dict[str, float]:
     figures, n = {}, len(verdicts.done)
     if "members" not in cell:
         figures["mean_passes"] = float(verdicts.passes.mean())
-    if cell["surrogate"]:
+    if has_top1(cell):
         figures["top1"] = 100 * int(verdicts.top1.sum()) / n
         figures["top1_ci_low"], figures["top1_ci_high"] = interval(int(verdicts.top1.sum()), n)
     if not (attacked := verdicts.clean_correct).any():

@@ -12,13 +12,14 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from robustvit.data.checking import checked, content_hash
+from robustvit.data.checking import checked
 from robustvit.data.decoding import FORMATS, MOST_PIXELS, decode
 from robustvit.data.folders import FileReader, list_images, subfolders
-from robustvit.data.image_set import ImageSet, Raw, Unreadable
-from robustvit.data.label_spaces import placeholders
-from robustvit.data.splits import SPLIT_OF
+from robustvit.data.image_set import ImageSet, Unreadable
+from robustvit.data.label_spaces import first_number, placeholders
+from robustvit.data.splits import named_splits
 from robustvit.errors import RobustvitError, first_line, some_of
+from robustvit.facts import Fact
 from robustvit.files import read_text
 from robustvit.models.description import class_names
 
@@ -53,11 +54,7 @@ class AnnotatedImages(ImageSet):
         return picture, np.where(counted, numbers - base, IGNORED).astype(np.uint8)
 
     def checked(self, skip_unreadable: bool) -> "AnnotatedImages":
-        def examine(index: int, raw: Raw) -> int:
-            self.example(index)
-            return content_hash(raw)
-
-        return checked(self, skip_unreadable, examine)
+        return checked(self, skip_unreadable, examine=self.example)
 
 
 def _opened(path: Path) -> Image.Image:
@@ -84,20 +81,15 @@ def _aligned(annotation: Image.Image, picture: Image.Image, raw: bytes) -> Image
     return annotation
 
 
-def _check_base(files: Iterable[Path], root: Path, classes: int) -> None:
+def _first_number(files: Iterable[Path], root: Path, classes: int) -> int:
     """A 0 is an unlabelled pixel in ADE20K, and the first class in most other sets."""
-    has_zero = False
+    numbers: set[int] = set()
     for path in files:
         with suppress(*DECODING_FAULTS), _opened(path) as annotation:  # named later
-            numbers = np.asarray(annotation)
-            if (numbers == classes).any():
-                return
-            has_zero |= bool((numbers == 0).any())
-    if has_zero:
-        raise RobustvitError(
-            f"the annotations of {root} have 0 but never {classes}, so 0 could be the first class "
-            "or an unlabelled pixel; say which with --label-base 0 or --label-base 1"
-        )
+            numbers.update(np.unique(np.asarray(annotation)).tolist())
+        if classes in numbers:
+            break
+    return first_number(numbers - {IGNORED}, classes, f"the annotations of {root}", has_void=True)
 
 
 def open_annotated(data: str | Path, label_base: int | None = None) -> dict[str, AnnotatedImages]:
@@ -115,15 +107,19 @@ def open_annotated(data: str | Path, label_base: int | None = None) -> dict[str,
         raise RobustvitError(f"{root} divides its images and its annotations differently")
     # The published test images have no annotations, and are passed over.
     splits = {s: _paired(str(root), images[s], annotations[s], s, classes) for s in both}
-    if label_base is None and not is_ade:
+    base = label_base
+    if base is None:
         files = (path for part in splits.values() for path in part.annotations.values())
-        _check_base(files, root, len(classes))
-    return {s: replace(part, label_base=int(label_base != 0)) for s, part in splits.items()}
+        base = 1 if is_ade else _first_number(files, root, len(classes))
+    facts = (
+        Fact("images and annotations", "read"),
+        Fact(f"classes from {base}", "read" if label_base is None else "stated"),
+    )
+    return {s: replace(part, label_base=base, facts=facts) for s, part in splits.items()}
 
 
 def _by_split(folder: Path) -> dict[str, Path]:
-    splits = {SPLIT_OF[f.name.lower()]: f for f in subfolders(folder) if f.name.lower() in SPLIT_OF}
-    return splits or {"all": folder}
+    return named_splits(folder, subfolders(folder), may_be_classes=False) or {"all": folder}
 
 
 def _paired(

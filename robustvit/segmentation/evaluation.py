@@ -9,7 +9,7 @@ from PIL import Image
 
 from robustvit.data.label_spaces import is_placeholder
 from robustvit.data.sources import Source
-from robustvit.data.splits import choose_split
+from robustvit.data.splits import choose_split, split_fact
 from robustvit.devices import choose_device, measuring_on, private_generators
 from robustvit.errors import RobustvitError, some_of
 from robustvit.evaluation.subject import overlap_notes, own_data, unseen
@@ -86,7 +86,7 @@ def evaluate_segmenters(
     ]
     scores = Scores(names, images.title, images.classes, counts, tuple(notes))
     draw_overlays(out / "overlays.png", images, names, shown)
-    scores.write(out, method)
+    scores.write(out, [images.account, *method], images.label_base or 0)
     return scores
 
 
@@ -117,7 +117,10 @@ def _choose(
     source = own_data(targets) if data is None else Source(data)
     splits = open_annotated(source.data, source.label_base if label_base is None else label_base)
     images = splits[choose_split(splits, split, source.data)]
-    return unseen(images, source, targets) if split is None and images.split != "train" else images
+    images = images.knowing(split_fact(images.split, split, len(splits)))
+    if split or images.split == "train":
+        return images
+    return unseen(images, source, targets, splits.get("train"))
 
 
 def _check_classes(target: Classifier, images: AnnotatedImages) -> None:

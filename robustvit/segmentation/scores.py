@@ -48,7 +48,7 @@ class Scores:
         title = f"In percent on n = {n} images of {self.data}, at one scale{about_intervals(n)}."
         return Table(title, ["Target", "Pixel accuracy", "mIoU"], rows)
 
-    def write(self, out: Path, method: list[str]) -> None:
+    def write(self, out: Path, method: list[str], label_base: int) -> None:
         rows, by_class = [], []
         for target, counts in zip(self.targets, self.counts.sum(1), strict=True):
             name = {"target": as_spreadsheet_text(target)}
@@ -58,7 +58,7 @@ class Scores:
                 row |= zip(columns, self.figure(target, measure), strict=True)
             rows.append(row)
             by_class += [
-                {**name, "number": at + 1, "class": as_spreadsheet_text(self.classes[at])}
+                {**name, "number": at + label_base, "class": as_spreadsheet_text(self.classes[at])}
                 | {"pixels": counts[2, at], "iou": iou}
                 for at, iou in enumerate(class_iou(counts).tolist())
             ]

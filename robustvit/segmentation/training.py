@@ -5,10 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
-from robustvit.data.checking import content_hash, content_hashes
+from robustvit.data.checking import content_hash
 from robustvit.data.sources import Source
 from robustvit.errors import RobustvitError, some_of
 from robustvit.files import digest
@@ -42,18 +39,14 @@ class SegmentationData(TrainingData):
     train: AnnotatedImages
     validation: AnnotatedImages
     test: AnnotatedImages
+    as_given: tuple[AnnotatedImages, ...] = ()
 
     @property
     def fingerprint(self) -> str:
-        parts = (self.train, self.validation, self.test)
+        parts = (self.train, *(self.as_given or (self.validation, self.test)))
         files = (images.annotations[name] for images in parts for name in images.names)
         annotations = [content_hash(path.read_bytes()) for path in files]
         return digest(super().fingerprint, annotations, self.train.classes)
-
-    def record(self) -> dict[str, Any]:
-        if self.test is not self.train:
-            return super().record()
-        return super().record() | {"seen": torch.from_numpy(np.unique(content_hashes(self.train)))}
 
 
 def train_segmenter(
@@ -79,7 +72,8 @@ def train_segmenter(
         donor = open_donor(given, describe({"arch": overrides.get("arch")}))
         start = _start(donor, str(given), chosen, splits.train.classes)
         crops = Crops(splits.train, start.model.preprocessing, chosen, seed)
-        return Plan(recipe, start, Segmentation(start, chosen), splits, lambda: crops, True)
+        known = splits.inheriting(start.ancestry)
+        return Plan(recipe, start, Segmentation(start, chosen), known, lambda: crops, True)
 
     checkpoint = fit(plan, Path(out), seed, **options)
     if overfit:
@@ -112,7 +106,7 @@ def _divided(source: Source, overfit: bool, skip_unreadable: bool) -> Segmentati
     held = [splits[name] for name in ("test", "val") if name in splits]
     parts = with_held_out(train, held, MOST_HELD_OUT)
     train, validation, test = (images.checked(skip_unreadable) for images in parts)
-    return SegmentationData(train, validation, test, source, source)
+    return SegmentationData(train, validation, test, source, source).without_copies()
 
 
 def _start(donor: Checkpoint, name: str, recipe: Recipe, classes: tuple[str, ...]) -> Start:
@@ -137,4 +131,4 @@ def _start(donor: Checkpoint, name: str, recipe: Recipe, classes: tuple[str, ...
     weights = {k: v for k, v in donor.model.items() if not k.startswith(("head.", "head_dist."))}
     weights = with_resized_positions(weights, network.encoder, donor, "bilinear")
     load_weights(network.encoder, weights, name)
-    return Start(Classifier(network, shape, classes), architecture, [None])
+    return Start(Classifier(network, shape, classes), architecture, [None], (donor.data,))

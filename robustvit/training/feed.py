@@ -4,22 +4,28 @@ Each image's augmentation is seeded by its place in the run, so a resume, the nu
 and the size of a micro-batch change no pixel.
 """
 
+import shutil
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import Generator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from robustvit.attacks.randomness import key_of
 from robustvit.data.image_set import ImageSet
 from robustvit.data.preprocessing import Preprocessing
 from robustvit.errors import RobustvitError
 from robustvit.training.recipe import Recipe
+
+SHARED_MEMORY, SPARE_SHARED_BYTES = Path("/dev/shm"), 32 << 20
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,32 @@ class Batch:
 
     def pin_memory(self) -> "Batch":
         return Batch(*(values.pin_memory() for values in vars(self).values()))
+
+
+class _Piped:
+    """A batch that reaches the trainer through the worker's pipe, and arrives as a Batch."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.arrays = tuple(values.numpy() for values in vars(batch).values())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_arrays, self.arrays
+
+
+def _from_arrays(*arrays: np.ndarray) -> Batch:
+    return Batch(*map(torch.from_numpy, arrays))
+
+
+def _for_sending(batch: Batch) -> Batch | _Piped:
+    """In shared memory if that has room, as it often has not in a container.
+
+    Left to the loader, a failure there would be in a background thread, and the trainer would hang.
+    """
+    needed = sum(values.nbytes for values in vars(batch).values()) + SPARE_SHARED_BYTES
+    if not SHARED_MEMORY.is_dir() or shutil.disk_usage(SHARED_MEMORY).free > needed:
+        with suppress(RuntimeError):  # another worker may have been quicker
+            return Batch(*(values.share_memory_() for values in vars(batch).values()))
+    return _Piped(batch)
 
 
 def join(batches: list[Batch]) -> Batch:
@@ -70,11 +102,12 @@ class Feed(Dataset, ABC):
     @abstractmethod
     def batch(self, step: int, units: np.ndarray) -> Batch: ...
 
-    def __getitem__(self, item: tuple[int, np.ndarray]) -> Batch | RobustvitError:
+    def __getitem__(self, item: tuple[int, np.ndarray]) -> Batch | _Piped | RobustvitError:
         try:
-            return self.batch(*item)
+            batch = self.batch(*item)
         except RobustvitError as error:  # raised from a worker, it would arrive as a traceback
             return error
+        return _for_sending(batch) if get_worker_info() else batch
 
     def drawn(self, step: int, slots: np.ndarray) -> tuple[np.ndarray, Tensor]:
         """The images in those slots of the step's batch, and a key for each one's random draws."""

@@ -128,6 +128,7 @@ def _announce(plan: Plan, checkpoint: Checkpoint, device: torch.device) -> None:
         f"{len(data.test):,}",
         f"; classes {some_of(checkpoint.classes)}" * bool(checkpoint.classes),
     )
+    log.info("%s", data.train.account)
     for note in dict.fromkeys(data.train.notes + data.validation.notes + data.test.notes):
         log.info("%s", note)
     if step := checkpoint.training.get("step"):

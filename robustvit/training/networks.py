@@ -28,6 +28,8 @@ class Start:
     architecture: Architecture
     # One entry for each network: the jigsaw head that came with it, if any.
     jigsaw_heads: list[Weights | None]
+    # The `data` entries of the checkpoints that it came from.
+    ancestry: tuple[dict[str, Any] | None, ...] = ()
 
 
 def starting_point(
@@ -62,7 +64,8 @@ def starting_point(
         raise RobustvitError("co-teaching needs ViT or Swin checkpoints")
     pair = first.model.variant(network=NestedPair(first.model.network, second.model.network))
     architecture = replace(first.architecture, nested_pair=True)
-    return Start(pair, architecture, first.jigsaw_heads + second.jigsaw_heads)
+    heads = first.jigsaw_heads + second.jigsaw_heads
+    return Start(pair, architecture, heads, first.ancestry + second.ancestry)
 
 
 def _single(
@@ -87,11 +90,13 @@ def _single(
     if donor:
         inherit(network, classes, donor)
     elif recipe.weight_init == "xavier":
-        _xavier(network)
+        xavier(network)
     if recipe.positions == "sincos" and architecture.family == "vit":
         _freeze_positions(network, donor)
     model = Classifier(network, preprocessing, classes)
-    return Start(model, architecture, [donor.jigsaw if donor else None])
+    return Start(
+        model, architecture, [donor.jigsaw if donor else None], (donor.data,) if donor else ()
+    )
 
 
 def check_patches_fit(vit: Any, preprocessing: Preprocessing) -> None:
@@ -125,11 +130,16 @@ def _fresh(recipe: Recipe, shape: tuple[int, ...]) -> tuple[Architecture, Prepro
     return replace(architecture, options=options), preprocessing
 
 
-def _xavier(network: nn.Module) -> None:
+def xavier(network: nn.Module) -> None:
+    """As the Jigsaw-ViT authors start their noisy-label model and its jigsaw head."""
     for name, part in network.named_modules():
         if isinstance(part, nn.Linear) or name == "patch_embed.proj":
             weight: Any = part.weight
             nn.init.xavier_uniform_(weight.view(len(weight), -1))
+        if isinstance(part, nn.Linear) and part.bias is not None:
+            nn.init.zeros_(part.bias)
+    if (class_token := getattr(network, "cls_token", None)) is not None:
+        nn.init.normal_(class_token, std=0.02)
 
 
 def _freeze_positions(vit: Any, donor: Checkpoint | None) -> None:

@@ -1,16 +1,18 @@
 """Divide data into what is trained on, what chooses the checkpoint, and what is scored once."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from typing import Any, Self
 
 import numpy as np
-import torch
 
-from robustvit.data.checking import checked, content_hashes, fingerprint
+from robustvit.data.checking import checked, fingerprint
+from robustvit.data.copies import MAX_IMAGES_HASHED, KnownImages, repeats
 from robustvit.data.decoding import shape_of
-from robustvit.data.image_set import Images, ImageSet, Unlabelled
+from robustvit.data.image_set import HELD_OUT, Images, ImageSet
 from robustvit.data.label_spaces import model_labels
 from robustvit.data.sources import Source
 from robustvit.errors import RobustvitError, some_of
@@ -18,8 +20,6 @@ from robustvit.files import digest
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 5000
 BALANCE_SEED = 123
-# Larger training sets are not read through before training starts.
-MOST_IMAGES_CHECKED = 100_000
 
 
 @dataclass(frozen=True)
@@ -29,24 +29,58 @@ class TrainingData:
     test: ImageSet
     source: Source
     test_source: Source
+    # The validation and test images before any were left out. They identify the run.
+    as_given: tuple[ImageSet, ...] = ()
+    # What the starting weights, and their own ancestors, were trained on.
+    inherited: tuple[KnownImages, ...] = ()
 
     def checked(self, skip_unreadable: bool = False) -> Self:
         """Every image is read once, unless there are too many to train on."""
-        is_small = len(self.train) <= MOST_IMAGES_CHECKED
+        is_small = len(self.train) <= MAX_IMAGES_HASHED
         return replace(
             self,
-            train=checked(self.train, skip_unreadable) if is_small else self.train,
-            validation=checked(self.validation, skip_unreadable),
-            test=checked(self.test, skip_unreadable),
-        )
+            train=checked(self.train, skip_unreadable, True) if is_small else self.train,
+            validation=checked(self.validation, skip_unreadable, True),
+            test=checked(self.test, skip_unreadable, True),
+        ).without_copies()
+
+    def without_copies(self) -> Self:
+        """An image and its copies stay on one side of every split.
+
+        A part that we held out keeps its images, and training loses their copies. A part that
+        came with the data loses its copies of training images.
+        """
+        train, parts = self.train, list[ImageSet]()
+        own = [part for part in (self.validation, self.test) if part.split == HELD_OUT]
+        for part in (self.test, self.validation):
+            if part.split != HELD_OUT:
+                is_copy = KnownImages.of(train, *own, *parts).among(part)
+                part = part.without(is_copy, f"{part.split} images that another split has too")
+            if part.split == HELD_OUT or not len(part):
+                train, part = _kept_apart(train, part, KnownImages.of(*parts))
+            parts.append(part)
+        if not len(train):
+            raise RobustvitError(f"{train.source} has too few different images to hold some out")
+        as_given = (self.validation, self.test)
+        return replace(self, train=train, validation=parts[1], test=parts[0], as_given=as_given)
+
+    def inheriting(self, records: Iterable[dict[str, Any] | None]) -> Self:
+        """For a run that starts from checkpoints with these `data` entries."""
+        inherited, test = tuple(map(KnownImages.seen_in_training, records)), self.test
+        is_seen = reduce(or_, inherited, KnownImages.of()).among(test)
+        if test is not self.train and is_seen.all():
+            test = test.noting("The starting weights were trained on all the test images.")
+        elif test is not self.train:
+            test = test.without(is_seen, "test images that the starting weights were trained on")
+        return replace(self, test=test, inherited=inherited)
 
     @property
     def fingerprint(self) -> str:
         train = self.train
-        if len(train) > MOST_IMAGES_CHECKED:
+        if train.hashes is None:
             train = checked(train.sample(256, 0), skip_unreadable=True)
-        contents = [fingerprint(images) for images in (train, self.validation, self.test)]
-        return digest(self.train.names, self.train.targets.tolist(), contents)
+        parts = (train, *(self.as_given or (self.validation, self.test)))
+        return digest(self.train.names, self.train.targets.tolist(), list(map(fingerprint, parts)))
 
     def record(self) -> dict[str, Any]:
         """What lets a later evaluation find the test images, and avoid the others."""
@@ -54,14 +88,12 @@ class TrainingData:
             "source": self.source.record(),
             "test_source": self.test_source.record(),
         }
-        if self.test.split == "held-out":
+        if self.test.split == HELD_OUT:
             record["held_out"] = list(self.test.names)
-        if len(self.train) <= MOST_IMAGES_CHECKED:
-            train, validation, test = map(content_hashes, (self.train, self.validation, self.test))
-            seen = np.concatenate([train, validation])
-            # An image that is in the test split too stays there, so that n is the published one.
-            record["seen"] = torch.from_numpy(np.setdiff1d(seen, test))
-        return record
+        return (
+            record
+            | reduce(or_, self.inherited, KnownImages.of(self.train, self.validation)).as_record()
+        )
 
     def checked_classes(self) -> tuple[str, ...]:
         classes, name = self.train.classes, self.train.source
@@ -91,6 +123,17 @@ class TrainingData:
         return max(shape[0] for shape in shapes), *shapes.most_common(1)[0][0][1:]
 
 
+def _kept_apart(train: ImageSet, part: ImageSet, taken: KnownImages) -> tuple[ImageSet, ImageSet]:
+    """Both without copies of the held-out `part`. If that leaves it empty, another is drawn."""
+    what = "copies of held-out images"
+    while not len(part := part.without(taken.among(part) | repeats(part), what)):
+        train, drawn = train.hold_out(HELD_OUT_SHARE, MOST_HELD_OUT)
+        part = checked(drawn, with_pixels=True).noting(*part.notes)
+    if train.hashes is not None:
+        train = train.without(KnownImages.of(part).among(train), what)
+    return train, part
+
+
 def labels_for(images: ImageSet, classes: tuple[str, ...]) -> np.ndarray:
     if not classes:  # the pretext task has none
         return np.zeros(len(images), dtype=np.int64)
@@ -101,18 +144,19 @@ def labels_for(images: ImageSet, classes: tuple[str, ...]) -> np.ndarray:
 
 def split_for_training(source: Source, needs_labels: bool = True) -> TrainingData:
     splits = source.splits()
-    if "train" not in splits and list(splits) != ["all"]:
+    if "train" not in splits and splits != ["all"]:
         raise RobustvitError(f"{source.data} has no training split")
     train = source.open("train" if "train" in splits else "all", needs_labels)
-    test_source, held = source, [split for split in ("test", "val") if split in splits]
-    others = []
-    for split in held:
-        try:
-            others.append(source.open(split, needs_labels))
-        except Unlabelled:  # a column of noisy labels exists for training images only
-            plain = replace(source, label_column=None)
-            others.append(plain.open(split, needs_labels))
-            test_source = plain if split == held[0] else test_source
+    test_source, others = source, list[ImageSet]()
+    plain = replace(source, label_column=None)  # a column of noisy labels is for training only
+    for split in (split for split in ("test", "val") if split in splits):
+        labelled = next((each for each in (source, plain) if each.has_labels(split)), None)
+        # As ImageNet's and Kaggle's test images, which cannot be scored.
+        if labelled is None and (needs_labels or (split == "test" and "val" in splits)):
+            train = train.noting(f"The {split} split has no labels, and is passed over.")
+            continue
+        test_source = test_source if others else labelled or source
+        others.append((labelled or source).open(split, needs_labels))
     train, validation, test = with_held_out(train, others, MOST_HELD_OUT)
     return TrainingData(train, validation, test, source, test_source)
 

@@ -66,6 +66,7 @@ def train(
         start = starting_point(chosen, outputs, splits.typical_shape, inits, described)
         refuse_ignored(overrides, chosen, start.architecture, bool(inits))
         feed = partial(Batches, splits.train, outputs, start.model.preprocessing, chosen, seed)
-        return Plan(recipe_name, start, make_objective(start, chosen), splits, feed, bool(inits))
+        objective, known = make_objective(start, chosen), splits.inheriting(start.ancestry)
+        return Plan(recipe_name, start, objective, known, feed, bool(inits))
 
     return fit(plan, Path(out), seed, **options)

@@ -1,5 +1,6 @@
 """One optimiser step, over micro-batches and ranks."""
 
+import logging
 from collections.abc import Generator, Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -10,12 +11,14 @@ from timm.utils import ModelEmaV3
 from torch import nn
 
 from robustvit.attacks.randomness import key_of
-from robustvit.errors import RobustvitError
+from robustvit.errors import RobustvitError, first_line
 from robustvit.training.feed import Batch, Feed
 from robustvit.training.machine import Machine
 from robustvit.training.objectives.base import Measures, Objective
 from robustvit.training.optimization import Schedule, make_optimizer
 from robustvit.training.ranks import Ranks
+
+log = logging.getLogger(__name__)
 
 
 class Learner:
@@ -91,7 +94,7 @@ class Learner:
         for inputs, share, is_last in self._pieces(step, stream):
             with nullcontext() if is_last or self.ranks.world == 1 else self._shared.no_sync():
                 with self.machine.backend.training():
-                    measures = self._forward(*inputs)
+                    measures = self._measures(inputs)
                 (measures["loss"] * share * self.ranks.world).backward()  # DDP takes the mean
             for name, value in measures.items():
                 sums[name] = sums.get(name, 0) + value.detach() * share
@@ -102,6 +105,15 @@ class Learner:
         if self.ema:
             self.ema.update(self.objective.model.network)
         return sums
+
+    def _measures(self, inputs: tuple[Any, ...]) -> Measures:
+        if self._forward is not self._shared:
+            try:
+                return self._forward(*inputs)
+            except torch._dynamo.exc.TorchDynamoException as error:  # such as a missing compiler
+                log.warning("Compiling failed (%s); going on without it.", first_line(error))
+                self._forward = self._shared
+        return self._shared(*inputs)
 
     def _seed_dropout(self, key: int) -> None:
         device = self.ranks.device

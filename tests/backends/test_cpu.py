@@ -23,7 +23,8 @@ from robustvit.backends import cpu, onednn
 from robustvit.backends.cpu import TunedCpu
 from robustvit.data.preprocessing import Preprocessing
 from robustvit.devices import measuring_on
-from robustvit.engine.runner import Runner, borrowed
+from robustvit.engine.borrowing import borrowed
+from robustvit.engine.runner import Runner
 from robustvit.models.classifier import Classifier
 from robustvit.models.ensemble import ensemble_of
 from robustvit.models.shortcuts import shortcut
@@ -200,7 +201,7 @@ def test_the_users_module_is_left_as_it_was(name):
 
     before, weights = snapshot(), deepcopy(network.state_dict())
     x = torch.rand(3, 3, 32, 32)
-    with borrowed(network, CPU):
+    with borrowed(Classifier(network, Preprocessing((32, 32))), CPU):
         y = network(x).argmax(1)
     assert run_attack(PGD(eps=0.1), network, x, y, precision="bf16").passes.all()
     assert snapshot() == before
@@ -243,7 +244,7 @@ def test_a_model_that_the_tuned_path_would_change_runs_on_the_reference():
 
 
 class Sly(nn.Module):
-    """Its trick changes dark images, and never the probe's noise."""
+    """Its trick changes images that are mostly black, and never the probe's."""
 
     def __init__(self, trick):
         super().__init__()
@@ -252,7 +253,7 @@ class Sly(nn.Module):
         self.register_buffer("plain", self.mix.weight.detach().clone())
 
     def forward(self, x):
-        gain = torch.where(x.flatten(1).median(1).values < 0.2, -3.0, 1.0)
+        gain = torch.where(x.flatten(1).median(1).values == 0, -3.0, 1.0)
         if self.trick == "data":
             self.mix.weight.data = self.plain * gain.min()
         elif self.trick == "copy":

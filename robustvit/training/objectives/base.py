@@ -13,7 +13,7 @@ from robustvit.models.jigsaw import JigsawBranch
 from robustvit.models.nested import NestedPair
 from robustvit.models.shortcuts import features
 from robustvit.training.feed import Batch
-from robustvit.training.networks import Start
+from robustvit.training.networks import Start, xavier
 from robustvit.training.ranks import Ranks
 from robustvit.training.recipe import Recipe
 
@@ -40,6 +40,8 @@ class Objective(nn.Module, ABC):
                 # Another input size has other places, and needs a new head.
                 if inherited and len(inherited["4.bias"]) == branch.places:
                     branch.head.load_state_dict(inherited)
+                elif recipe.weight_init == "xavier":
+                    xavier(branch.head)
                 self.branches.append(branch)
 
     def prepare(self, batch: Batch, step_key: int, progress: float) -> tuple[Any, ...]:

@@ -1,0 +1,160 @@
+"""Work out what a path holds: its layout, its splits, and the table that labels each.
+
+Nothing here reads an image or assigns a label. What cannot be settled is a question to the user.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from robustvit.data.decoding import SUFFIXES
+from robustvit.data.folders import is_litter, list_images, subfolders
+from robustvit.data.label_file import is_workbook, read_labels
+from robustvit.data.published import find_layout
+from robustvit.data.splits import parquet_files, split_folders, split_named_in
+from robustvit.errors import RobustvitError, some_of
+
+# Marks a folder that `--save-adversarial` wrote.
+EXPORT_INDEX = "adversarial.json"
+KAGGLE_TABLE = "LOC_val_solution.csv"
+MAX_TABLES_TRIED = 10
+
+
+@dataclass(frozen=True)
+class Layout:
+    kind: Literal["image", "parquet", "published", "folders"]
+    # Images are named by their paths within it.
+    root: Path
+    # By split.
+    files: dict[str, list[Path]] = field(default_factory=dict)
+    folders: dict[str, Path] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """One split's images, and the table that belongs to them if there is one."""
+
+    path: Path
+    root: Path
+    split: str
+    names: list[str]
+    table: Path | None = None
+    notes: tuple[str, ...] = ()
+
+
+def detect(root: Path, has_table: bool, reads_labels: bool) -> Layout:
+    """`has_table` says that the user has given one. Without `reads_labels`, none is looked for."""
+    if root.is_file() and root.suffix.lower() in SUFFIXES and not has_table:
+        return Layout("image", root)
+    if root.is_file() and root.suffix.lower() != ".parquet":
+        raise RobustvitError(f"--data {root} is neither a folder nor a Parquet file")
+    if files := parquet_files(root):
+        return Layout("parquet", root, files=files)
+    if (root / EXPORT_INDEX).exists():
+        root = _only_export(root)
+    if not has_table and find_layout(root):
+        return Layout("published", root)
+    is_annotated = (root / "annotations").is_dir() and (root / "images").is_dir()
+    if is_annotated and not (reads_labels and (has_table or _tables_in(root))):
+        root /= "images"  # the annotations are no class, and no photographs
+    return Layout("folders", root, folders=split_folders(root, has_table))
+
+
+def detect_folder(layout: Layout, split: str, stated: Path | None, reads_labels: bool) -> Folder:
+    """`stated` is the table that the user has given."""
+    folder, root = layout.folders[split], layout.root
+    names, notes = list_images(folder, root)
+    if not reads_labels:
+        return Folder(folder, root, split, names, notes=notes)
+    depth = len(folder.relative_to(root).parts)
+    classes = {parts[depth] for name in names if len(parts := name.split("/")) > depth + 1}
+    # Images of the same name in other splits, such as train/1.png beside test/1.png.
+    twins = {s: f / Path(names[0]).name for s, f in layout.folders.items() if s != split}
+    twins = {s: path for s, path in twins.items() if path.is_file()}
+
+    if stated and split_named_in(stated.stem) in twins:
+        stated = None  # it is another split's
+    table = stated or _table_in(folder, has_classes=len(classes) > 1)
+    if table is None and not classes:
+        table = _kaggle_table(folder, names[0]) or _table_above(folder, root, split)
+    is_shared = table and table.parent != folder and split_named_in(table.stem) != split
+    if table and is_shared and (twins.keys() - {"train"} if stated else twins):
+        rivals = [names[0], *(path.relative_to(root).as_posix() for path in twins.values())]
+        read_labels(table, rivals)  # raises unless its rows say which of them they mean
+    if table is None and not classes:
+        notes += _likely_tables(folder, names)
+    return Folder(folder, root, split, names, table, notes)
+
+
+def _only_export(root: Path) -> Path:
+    sets = subfolders(root)
+    if len(sets) != 1:
+        names = some_of((folder.name for folder in sets), 12)
+        raise RobustvitError(
+            f"{root} holds one folder for each attack; point --data at one of {names}"
+        )
+    return sets[0]
+
+
+def _tables_in(folder: Path) -> list[Path]:
+    return sorted(
+        path
+        for path in folder.iterdir()
+        if not is_litter(path.name)
+        and (path.suffix.lower() in (".csv", ".tsv") or path.name.lower() == "labels.txt")
+    )
+
+
+def _table_in(folder: Path, has_classes: bool) -> Path | None:
+    # Beside class folders, a labels.txt usually lists the classes.
+    tables = [t for t in _tables_in(folder) if not (has_classes and t.suffix.lower() == ".txt")]
+    if not tables and not has_classes:  # reading a workbook says how to save it
+        tables = sorted(p for p in folder.iterdir() if is_workbook(p) and not is_litter(p.name))
+    named = [path for path in tables if path.stem.lower() == "labels"]
+    return _only(named or ([] if has_classes else tables))
+
+
+def _only(tables: Sequence[Path]) -> Path | None:
+    if len(tables) > 1:
+        names = some_of(path.name for path in tables)
+        raise RobustvitError(
+            f"{tables[0].parent} has several tables ({names}); choose with --labels"
+        )
+    return tables[0] if tables else None
+
+
+def _table_above(folder: Path, root: Path, split: str) -> Path | None:
+    """Flat splits may have their tables above them: one for each, or one for all."""
+    if folder == root:
+        return None
+    by_split = defaultdict(list)
+    for path in _tables_in(root):
+        if (
+            "submission" not in path.stem.lower()
+        ):  # Kaggle's example of an answer has made-up labels
+            by_split[split_named_in(path.stem)].append(path)
+    shared = [path for path in by_split[None] if path.stem.lower() == "labels"] or by_split[None]
+    return _only(by_split[split] or shared)
+
+
+def _kaggle_table(folder: Path, an_image: str) -> Path | None:
+    """Kaggle unpacks it four folders above the images."""
+    if not Path(an_image).name.startswith("ILSVRC2012_val_"):
+        return None
+    places = (parent / KAGGLE_TABLE for parent in folder.resolve().parents[:4])
+    return next((path for path in places if path.is_file()), None)
+
+
+def _likely_tables(folder: Path, names: Sequence[str]) -> tuple[str, ...]:
+    """Files nearby that name these images. They may hold predictions, so none is taken."""
+    stem, found = Path(names[0]).stem.encode(errors="ignore"), []
+    nearby = (
+        p for f in (folder, folder.resolve().parent) for p in sorted(f.glob("*.[ct][sx][vt]"))
+    )
+    for path in list(nearby)[:MAX_TABLES_TRIED]:
+        with suppress(OSError), path.open("rb") as stream:
+            found += [path.name] * (len(stem) > 3 and stem in stream.read(16 << 20))
+    return (f"{some_of(found)} names these images; --labels would use it.",) * bool(found)

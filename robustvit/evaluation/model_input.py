@@ -1,0 +1,73 @@
+"""Settle a target's input from what was stated and from the images."""
+
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robustvit.data.image_set import ImageSet
+from robustvit.data.label_spaces import imagenet_classes
+from robustvit.data.preprocessing import LARGEST_SMALL_IMAGE, Preprocessing
+from robustvit.engine.borrowing import borrowed
+from robustvit.engine.probe import fixed_images, seeded_pass
+from robustvit.errors import RobustvitError
+from robustvit.models.classifier import Classifier, device_of
+from robustvit.models.description import parse_model
+from robustvit.models.loading import Model
+
+
+def cropped(model: Classifier, given: Model, crop: dict[str, Any]) -> Classifier:
+    """What was typed after one model's `::` outranks what holds for all."""
+    own = parse_model(given)[2]
+    return model.stating({key: value for key, value in crop.items() if key not in own})
+
+
+def usual_shape(images: ImageSet) -> tuple[int, ...]:
+    """The most channels that a checked image has, and the commonest height and width."""
+    assert images.shapes is not None
+    sizes = Counter(map(tuple, images.shapes[:, 1:].tolist()))
+    return int(images.shapes[:, 0].max()), *sizes.most_common(1)[0][0]
+
+
+def fitted_to_images(
+    model: Classifier, images: ImageSet, target: Preprocessing | None = None
+) -> Classifier:
+    """A plain module says nothing of its input, so it gets the likeliest shape that it takes.
+
+    Tensors and small pictures come in the shape that their model was trained on. Photographs get
+    ImageNet's, and so do small pictures for an ImageNet model. A surrogate is offered the shape
+    of its `target` first.
+    """
+    if not model.is_plain_module or model.origin("size", "channels") != "assumed":
+        return model
+    channels, *size = (target.channels, *target.size) if target else usual_shape(images)
+    is_prepared = target is not None or isinstance(images.read(0), Tensor)
+    is_small = max(size) <= LARGEST_SMALL_IMAGE
+    default = model.preprocessing
+    sizes = [size, default.size] if is_prepared or is_small else [default.size, size]
+    choices = []
+    for each in sizes if model.origin("size") == "assumed" else [default.size]:
+        depths = (
+            [channels, default.channels]
+            if each is size or is_prepared
+            else [default.channels, channels]
+        )
+        for depth in depths if model.origin("channels") == "assumed" else [default.channels]:
+            with suppress(RobustvitError):  # a stated mean may need three channels
+                choices.append(model.variant({"size": each, "channels": depth}))
+    choices = list({choice.preprocessing: choice for choice in choices}.values())
+    working = ((choice, count) for choice in choices if (count := _outputs(choice)))
+    first, outputs = next(working, (choices[0], 0)) if len(choices) > 1 else (choices[0], 0)
+    if is_small and not is_prepared and outputs == len(imagenet_classes()):
+        return next((c for c, _ in working if c.preprocessing.size == default.size), first)
+    return first
+
+
+def _outputs(model: Classifier) -> int:
+    """How many it gives, or 0 if it does not take its input."""
+    device = device_of(model.network)
+    with suppress(RobustvitError), borrowed(model, device, keeps_counts=False), torch.no_grad():
+        return seeded_pass(model, fixed_images(model, device)[0]).shape[1]
+    return 0

@@ -1,0 +1,137 @@
+"""Outcomes are reused only while the model and the attack behave as they did."""
+
+import json
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import pytest
+from toys import digit_dataset, hard_model, outcome_rows, suite_file
+
+import robustvit
+from robustvit import RobustvitError
+from robustvit.attacks import attack_classes
+from robustvit.attacks.base import WholeBatch
+from robustvit.attacks.fgsm import FGSM
+from robustvit.evaluation.behaviour import attack_trial
+
+MODEL = """
+import os, helper, toys
+def load():
+    level = float(os.environ["LEVEL"])
+    return toys.Then(toys.hard_model(), before=lambda x: helper.defend(x, level))
+"""
+ATTACK = """
+import torch, helper
+class Mine:
+    def __init__(self, model, eps):
+        self.model, self.eps = model, eps
+    def __call__(self, x, y):
+        x = x.requires_grad_()
+        loss = torch.nn.functional.cross_entropy(self.model(x), y)
+        return (x + helper.SHARE * self.eps * torch.autograd.grad(loss, x)[0].sign()).clamp(0, 1)
+"""
+
+
+@pytest.fixture
+def rerun(monkeypatch, tmp_path):
+    """Runs as a new process would, with the modules read again."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path("mine.py").write_text(MODEL)
+    Path("my_attack.py").write_text(ATTACK)
+
+    def run(defence="x", level=0.1, share=1, cell="fgsm", **options):
+        lines = ["import numpy, torch", f"SHARE = {share}", f"defend = lambda x, level: {defence}"]
+        Path("helper.py").write_text("\n".join(lines))
+        monkeypatch.setenv("LEVEL", str(level))
+        for name in ("mine", "my_attack", "helper"):
+            sys.modules.pop(name, None)
+        suite = suite_file(tmp_path, f"cells: [{{id: a, attack: '{cell}', eps: 0.15}}]")
+        return robustvit.evaluate(
+            "mine:load", digit_dataset(40), suite, allow_chance=True, **options
+        )
+
+    return run
+
+
+NOISE = "x + level * torch.randn_like(x)"
+OWN_NOISE = "x + level * torch.tensor(numpy.random.default_rng().normal(size=x.shape)).float()"
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"defence": "x * (1 - level)"}, {"level": 0.2}),
+        ({"defence": NOISE}, {"level": 0.15}),
+        ({"defence": OWN_NOISE}, {"level": 0.3}),
+        ({}, {"defence": "2 * x.detach() - x"}),
+        (
+            {},
+            {"defence": "torch.where(x == 250 / 255, 0.9 * x, x)"},
+        ),
+        ({"cell": "my_attack:Mine"}, {"share": 0.9}),
+    ],
+    ids=["variable", "noise", "own generator", "gradient alone", "real images alone", "attack"],
+)
+def test_a_change_of_behaviour_is_computed_again(rerun, before, after):
+    first = rerun(**before)
+    assert rerun(**before | after).folder != first.folder == rerun(**before).folder
+    with pytest.raises(RobustvitError, match=r"other outputs or gradients|behaved differently"):
+        rerun(**before | after, out=first.folder)
+
+
+def test_an_unrelated_edit_costs_no_run(rerun):
+    first = rerun(cell="my_attack:Mine")
+    rows = outcome_rows(first.folder)
+    for name in ("mine.py", "my_attack.py"):
+        Path(name).write_text(Path(name).read_text() + "\ndef unused():\n    pass\n")
+    assert rerun(cell="my_attack:Mine", level=0.7).folder == first.folder
+    assert len(list(first.folder.glob("outcomes/*"))) == 1 and len(rows) == 80
+
+
+def test_a_new_version_of_an_attack_never_mixes_with_the_old(rerun, monkeypatch):
+    first = rerun()
+    monkeypatch.setattr(FGSM, "version", 2)
+    assert rerun().folder != first.folder
+    with pytest.raises(RobustvitError, match="version 1 of the attack in a"):
+        rerun(out=first.folder)
+
+
+def short(kind):
+    settings = {"eps": 0.03, "steps": 4, "later_steps": 2, "queries": 20, "rivals": 2, "copies": 2}
+    return kind(**{f.name: settings[f.name] for f in fields(kind) if f.name in settings})
+
+
+def trace(kind):
+    attack = short(kind)
+    return attack_trial(attack, attack.only_transfers).behaviour["hard/points"]
+
+
+# The others are another library's code, or need a ViT.
+OURS = {n: k for n, k in attack_classes().items() if not issubclass(k, WholeBatch)}
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_an_attack_that_changes_raises_its_version(name):
+    """After a change, raise the version and add `trace(kind)` to the file under its new key."""
+    recorded = json.loads(Path(__file__).with_name("attack_traces.json").read_text())
+    then = np.array(recorded[f"{name}, version {short(OURS[name]).version}"])
+    assert np.linalg.norm(trace(OURS[name]) - then) < 0.1 * np.linalg.norm(then)
+
+
+@pytest.mark.parametrize("n", [7, 90, None])
+def test_a_manifest_with_a_wrong_count_is_named_and_repaired(command, n):
+    run = lambda: robustvit.evaluate(hard_model(), digit_dataset(), only="fgsm-4", out="run")  # noqa: E731
+    expected, path = run().rows, Path("run/manifest.json")
+    manifest = json.loads(path.read_text())
+    manifest["data"]["n"] = n
+    path.write_text(json.dumps(manifest))
+    status, _, err = command("report run")
+    assert status == 1 and ("repairs that" if n else "damaged at data.n") in err
+    if n:
+        assert run().rows == expected and len(list(Path("run/outcomes").iterdir())) == 1
+    path.unlink()
+    with pytest.raises(RobustvitError, match="restore that file to keep them"):
+        run()
