@@ -17,7 +17,6 @@ from toys import held_out_digits, png
 
 import robustvit
 from robustvit.data import parquet
-from robustvit.files import claim
 from robustvit.training import feed
 
 TRAIN = "train --recipe digits --set steps=4 --set embed_dim=8 --set depth=1 --set num_heads=2"
@@ -49,14 +48,13 @@ def test_workers_without_shared_memory_train_the_same_weights(fork):
 
 def test_a_node_that_finishes_first_stays_until_the_others_have(fork):
     line = "attack --suite clean --target toys:hard_model --data digits --out run"
-    node = {"LOCAL_RANK": "0", "RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}
-    with claim(Path("run"), Path("run/.locks/rank-1")):  # the other node is at work
-        head = fork(line, **node)
-        while not list(Path("run").glob("outcomes/*.parquet")) and head.is_alive():
-            time.sleep(0.1)
-        head.join(2)
-        assert head.is_alive()
-    assert ended(head)[0] == 0
+    node = {"LOCAL_RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}
+    head = fork(line, RANK="0", **node)
+    while not list(Path("run").glob("outcomes/*.parquet")) and head.is_alive():
+        time.sleep(0.1)
+    head.join(2)
+    assert head.is_alive()  # although the other node has not even begun
+    assert ended(fork(line, log="other", RANK="1", **node), "other")[0] == ended(head)[0] == 0
 
 
 def noting_unpacking():

@@ -205,7 +205,7 @@ def evaluate(
                 runner.start_compiling()
         summary = execute(run, progress)
     if spans_nodes():  # five minutes after its own ranks end, torchrun takes the other nodes down
-        wait_for_ranks(folder, rank_and_world()[1])
+        wait_for_ranks(folder, manifest, rank_and_world()[1])
     return summary
 
 

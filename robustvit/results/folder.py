@@ -1,5 +1,6 @@
 """Open a run folder for writing, without mixing unlike runs or racing another process."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,9 @@ from robustvit.files import claim
 from robustvit.results.identity import conflict, joined
 from robustvit.results.manifest import FILE_NAME, Manifest, read_manifest, write_manifest
 from robustvit.results.reuse import obstacle
+from robustvit.results.summary import Summary
+
+PATIENCE_SECONDS, POLL_SECONDS = 900, 3
 
 
 def turn(folder: Path) -> FileLock:
@@ -61,8 +65,15 @@ def _rank_lock(folder: Path, rank: int) -> Path:
     return folder / ".locks" / f"rank-{rank}"
 
 
-def wait_for_ranks(folder: Path, world: int) -> None:
-    """Until no rank is `writing_to` the folder. One that has died holds no lock."""
-    for rank in range(world):
-        with FileLock(_rank_lock(folder, rank)).acquire(poll_interval=0.5):
-            pass
+def wait_for_ranks(folder: Path, manifest: Manifest, world: int) -> None:
+    """Until the other ranks have finished the run that `manifest` describes, or have died."""
+    pairs = [(target, cell) for target, cells in manifest["asked"].items() for cell in cells]
+    # A rank that holds no lock, and has not done its part, is dead or has not begun.
+    for _ in range(PATIENCE_SECONDS // POLL_SECONDS):
+        for rank in range(world):
+            with FileLock(_rank_lock(folder, rank)).acquire(poll_interval=0.5):
+                pass
+        summary = Summary([folder])
+        if all(summary[pair].complete for pair in pairs):
+            return
+        time.sleep(POLL_SECONDS)
