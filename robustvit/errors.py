@@ -17,6 +17,7 @@ def some_of(items: Iterable[object], most: int = 5) -> str:
 def suggestion(name: object, choices: Iterable[str]) -> str:
     choices = list(choices)
     nearest = get_close_matches(str(name).lower(), choices, n=1)
+    nearest = nearest or [choice for choice in choices if str(name).endswith(f"_{choice}")]
     return f"did you mean {nearest[0]}?" if nearest else f"choose from {some_of(choices, 12)}"
 
 

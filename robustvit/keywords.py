@@ -24,11 +24,14 @@ PROSE = {
     *("was", "does", "as", "with", "takes"),
 }
 # A command in backticks stays as it is.
-OPTION = re.compile(r"`[^`]*`|(?<![^\s(])--([a-z][a-z-]*)(?: ([^\s;:)]*[^\s;:).,]))?")
+OPTION = re.compile(
+    r"`[^`]*`|(?<![^\s(])--([a-z][a-z-]*)"
+    r"(?: ((?<=--data )[^;]*?(?=: no such| is neither)|[^\s;:)]*[^\s;:).,]))?"
+)
 BARE_VALUE = re.compile(r"[\d.e-]+|[A-Z]+")
 
 
-def as_keywords(message: str) -> str:
+def in_python_terms(message: str) -> str:
     """`--split all` becomes `split="all"`, and `--label-column` becomes `label_column=`."""
 
     def keyword(found: re.Match[str]) -> str:
@@ -51,7 +54,7 @@ def naming_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return function(*arguments, **keywords)
         except RobustvitError as error:
-            error.args = (as_keywords(str(error)),)
+            error.args = (in_python_terms(str(error)),)
             raise
 
     return call

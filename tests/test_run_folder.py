@@ -86,7 +86,7 @@ def test_a_new_cell_or_target_computes_only_what_is_new(digits_checkpoint):
     passes.clear()
     summary, new = run(first, digits_checkpoint, only="fgsm-4")
     assert new == {("ckpt.pt", "clean"), ("ckpt.pt", "fgsm-4")}
-    assert sum(passes) < 64 + 30  # the checks and the probes, and no attack
+    assert sum(passes) < 64 + 80  # the checks and the probes, and no attack
     assert summary.complete and len(summary.rows) == 5
 
 

@@ -25,7 +25,7 @@ def _numbers(context: click.Context, option: click.Parameter, text: str | None) 
 def _percent(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
     if text is None:
         return None
-    value = click.FLOAT.convert(text.removesuffix("%"), option, context)
+    value = click.FLOAT(text.removesuffix("%"), option, context)
     if not 0 <= value <= 100:
         raise click.BadParameter(f"{text} is not from 0 to 100")
     if 0 < value < 1 and not text.endswith("%"):

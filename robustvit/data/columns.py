@@ -2,15 +2,16 @@
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
-from robustvit.data.image_set import ImageSet
-from robustvit.data.splits import SPLIT_OF
+from robustvit.data.image_set import ImageSet, Splits, index_classes
+from robustvit.data.splits import split_named_in
 from robustvit.errors import RobustvitError, some_of
 from robustvit.facts import Fact, Origin
 
@@ -25,7 +26,9 @@ LABEL_TITLES = (
     *("target", "predictionstring", "cleanprediction"),
 )
 NAME_TITLES = ("image", "imageid", "img", "file", "filename", "path", "id")
-SPLIT_TITLES = ("split", "subset", "set", "dataset", "partition", "usage", "phase")
+SURE_SPLIT_TITLES = ("split", "partition")
+SPLIT_TITLES = (*SURE_SPLIT_TITLES, "subset", "set", "dataset", "usage", "phase", "fold", "stage")
+SPLIT_FLAG = re.compile(r"(is|for|in)(train|val|test)\w*")
 YES, NO = {"1", "true"}, {"0", "false"}
 Column = Callable[[int], list[str]]
 
@@ -106,19 +109,97 @@ def one_hot_columns(titles: Sequence[str], column: Column) -> LabelColumns | Non
     return LabelColumns(tuple(places), names, "read") if (marks == 1).mean() > 0.9 else None
 
 
-def split_column(titles: Sequence[str]) -> int | None:
-    return next((at for at, title in enumerate(titles) if plain(title) in SPLIT_TITLES), None)
+@dataclass(frozen=True)
+class SplitColumn:
+    place: int
+    title: str
+
+    def split(self, cell: str) -> str | None:
+        """By the cell's words, or by its 0 or 1 under a title such as is_train."""
+        if (flag := _flag(cell)) in YES | NO and (named := split_named_in(self.title)):
+            return named if flag in YES else "test" if named == "train" else "train"
+        return split_named_in(cell)
 
 
-def divided(images: ImageSet, typed: Sequence[str], table: object) -> dict[str, ImageSet]:
-    """The images by what a column of splits says of each. Empty if it names no split at all."""
-    rows = defaultdict(list)
-    for at, text in enumerate(typed):
-        rows[SPLIT_OF.get(text.lower())].append(at)
-    if None in rows and len(rows) > 1:
-        name = images.names[rows[None][0]]
-        raise RobustvitError(f"{table}: the split of {name} is not train, val or test")
-    return {s: replace(images.subset(at), split=s) for s, at in rows.items() if s is not None}
+def split_column(
+    titles: Sequence[str], column: Column, labels: LabelColumns | None
+) -> SplitColumn | None:
+    """The one whose cells name splits. Failing that, one that claims to and cannot be read."""
+    found: dict[SplitColumn, tuple[bool, bool]] = {}
+    for at, title in enumerate(titles):
+        key, candidate = plain(title), SplitColumn(at, title)
+        is_flag = bool(SPLIT_FLAG.fullmatch(key))
+        if (key in SPLIT_TITLES or is_flag) and not (labels and at in labels.places):
+            cells, is_sure = set(column(at)) - {title}, key in SURE_SPLIT_TITLES
+            names_splits = any(map(candidate.split, cells))
+            # A column is_valid that is true throughout is about something else.
+            if (names_splits and not is_flag) or (len(cells) > 1 and (is_sure or names_splits)):
+                found[candidate] = (names_splits, is_sure)
+    return max(found, key=found.__getitem__, default=None)
+
+
+def table_openers(
+    rows: ImageSet,
+    table: str,
+    labels: tuple[LabelColumns, list[str]] | None,
+    splits: tuple[SplitColumn, list[str]] | None,
+    class_names: tuple[str, ...] = (),
+) -> Splits:
+    """For all of `rows`, which have no labels yet, and for each split that the table gives them.
+
+    `labels` and `splits` each pair their columns with the value of each row. With `class_names`,
+    the labels are places among those.
+    """
+    texts = labels[1] if labels else [""] * len(rows)
+    # Unless it stands against +1, -1 marks a label that is withheld.
+    withheld = {""} if set(texts) == {"-1", "1"} else {"", "-1"}
+    has_label = np.array([text not in withheld for text in texts])
+    labelled = rows
+    if labels and has_label.any():
+        known = [text for text in texts if text not in withheld]
+        labelled = _labelled(_part(rows, has_label), known, class_names)
+        labelled = labels[0].applied_to(labelled, table)
+
+    def open_part(split: str, chosen: np.ndarray) -> ImageSet:
+        if not has_label[chosen].any():
+            return replace(_part(rows, chosen), split=split)
+        if missing := [rows.names[at] for at in np.flatnonzero(chosen & ~has_label).tolist()]:
+            raise RobustvitError(f"{table} has rows without a label: {some_of(missing, 3)}")
+        return replace(_part(labelled, chosen[has_label]), split=split)
+
+    openers: Splits = {rows.split: partial(open_part, rows.split, np.ones(len(rows), bool))}
+    if splits is None or rows.split != "all":
+        return openers
+    column, cells = splits
+    meaning = {cell: column.split(cell) for cell in set(cells)}
+
+    def open_split(split: str) -> ImageSet:
+        if unknown := sorted(repr(cell) for cell, named in meaning.items() if named is None):
+            raise RobustvitError(
+                f"{table}: in column {column.title}, {some_of(unknown)} is not train, val or test; "
+                "write one of those, or give --split all"
+            )
+        part = open_part(split, np.array([meaning[cell] == split for cell in cells]))
+        return part.knowing(Fact(f"divided by column {column.title}", "read"))
+
+    names = set(meaning.values())
+    named = ("train", "test") if None in names else sorted(map(str, names))
+    return openers | {split: partial(open_split, split) for split in named}
+
+
+def _part(images: ImageSet, chosen: np.ndarray) -> ImageSet:
+    return images if chosen.all() else images.subset(np.flatnonzero(chosen))
+
+
+def _labelled(images: ImageSet, labels: list[str], class_names: tuple[str, ...]) -> ImageSet:
+    if not class_names:
+        classes, targets = index_classes(labels)
+    elif set(labels) <= set(map(str, range(len(class_names)))):
+        classes, targets = class_names, np.array(labels).astype(np.int64)
+    else:
+        raise RobustvitError(f"{images.source} has labels outside its {len(class_names)} classes")
+    numbered = bool(class_names)
+    return replace(images, classes=classes, targets=targets, numbered=numbered, labelled=True)
 
 
 def plain(title: str) -> str:
@@ -136,15 +217,23 @@ def as_typed(label: str) -> str:
 
 
 def _binary_places(titles: Sequence[str], column: Column) -> list[int]:
-    return [at for at, title in enumerate(titles) if title and _is_binary(column(at), title)]
+    return [
+        at
+        for at, title in enumerate(titles)
+        if title and not SPLIT_FLAG.fullmatch(plain(title)) and _is_binary(column(at), title)
+    ]
 
 
 def _is_binary(cells: Sequence[str], title: str = "") -> bool:
-    values = set(cells) - {"", title}  # a header may be repeated
-    return bool(values) and set(map(_flag, values)) <= YES | NO
+    """Nearly all of them, so that a stray cell or a row of totals does not hide such a column."""
+    counts = Counter(cell for cell in cells if cell not in ("", title))  # a header may be repeated
+    return sum(n for cell, n in counts.items() if _flag(cell) in YES | NO) > 0.9 * counts.total()
 
 
+@lru_cache(1 << 10)
 def _flag(cell: str) -> str:
+    with suppress(ValueError):
+        return f"{float(as_typed(cell)):g}"
     return as_typed(cell).lower()
 
 

@@ -14,7 +14,13 @@ from robustvit.data.decoding import SUFFIXES
 from robustvit.data.folders import is_litter, list_images, subfolders
 from robustvit.data.label_file import is_workbook, read_labels
 from robustvit.data.published import find_layout
-from robustvit.data.splits import parquet_files, split_folders, split_named_in
+from robustvit.data.splits import (
+    SPLIT_OF,
+    named_splits,
+    parquet_files,
+    split_folders,
+    split_named_in,
+)
 from robustvit.errors import RobustvitError, some_of
 
 # Marks a folder that `--save-adversarial` wrote.
@@ -31,6 +37,13 @@ class Layout:
     # By split.
     files: dict[str, list[Path]] = field(default_factory=dict)
     folders: dict[str, Path] = field(default_factory=dict)
+
+    def training_folder(self) -> Path | None:
+        """Its own, or the one beside it if the path itself is a `test` or `val` folder."""
+        root = self.root.resolve()
+        if "all" in self.folders and SPLIT_OF.get(root.name.lower()) in ("test", "val"):
+            return named_splits(root.parent, subfolders(root.parent)).get("train")
+        return self.folders.get("train")
 
 
 @dataclass(frozen=True)

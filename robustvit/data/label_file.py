@@ -13,7 +13,9 @@ from pathlib import Path
 
 from robustvit.data.columns import (
     NAME_TITLES,
+    Column,
     LabelColumns,
+    SplitColumn,
     one_hot_columns,
     plain,
     split_column,
@@ -33,7 +35,8 @@ class Labels:
     labels: dict[str, str]
     columns: LabelColumns
     notes: tuple[str, ...]
-    # What a column of splits says of each image, if there is one.
+    split_column: SplitColumn | None
+    # What that column says of each image.
     splits: dict[str, str]
 
 
@@ -87,9 +90,14 @@ def read_labels(path: Path, names: Sequence[str], column: str | None = None) -> 
     delimiter, name_at = _layout(path, text, images)
     rows = [row for row in _rows(path, text, delimiter) if any(row[1])]
     first = next(i for i, (_, cells) in enumerate(rows) if images.find(_cell(cells, name_at)))
-    header_at, columns = _label_columns(path, rows, first, name_at, column)
+
+    @cache
+    def cells_at(place: int) -> list[str]:
+        return [_cell(cells, place) for _, cells in rows[first:] if _cell(cells, name_at)]
+
+    header_at, columns = _label_columns(path, rows, first, name_at, column, cells_at)
     header = rows[header_at][1] if header_at >= 0 else []
-    split_at, label_at = split_column(header), columns.places[0]
+    splitting, label_at = split_column(header, cells_at, columns), columns.places[0]
     if plain(_cell(header, name_at)) == "imageid" and plain(columns.titles[0]) == "truelabel":
         columns = replace(columns, base=1)  # NIPS 2017's table
 
@@ -110,7 +118,7 @@ def read_labels(path: Path, names: Sequence[str], column: str | None = None) -> 
         place = f"{path}, line {line}"
         if len(matches) > 1:
             raise RobustvitError(f"{place}: {name} could be any of {some_of(matches)}")
-        if not label:
+        if not label and splitting is None:  # a whole split may have none
             problem = "needs a 1 in exactly one class's column"
             raise RobustvitError(
                 f"{place}: {name} {problem if columns.is_one_hot else 'has no label'}"
@@ -119,8 +127,8 @@ def read_labels(path: Path, names: Sequence[str], column: str | None = None) -> 
             raise RobustvitError(f"{place}: more cells than the header has; quote the label")
         if labels.setdefault(matches[0], label) != label:
             raise RobustvitError(f"{place}: {name} was already labelled {labels[matches[0]]}")
-        if split_at is not None:
-            splits[matches[0]] = _cell(cells, split_at)
+        if splitting:
+            splits[matches[0]] = _cell(cells, splitting.place)
 
     notes = []
     if absent:
@@ -130,7 +138,7 @@ def read_labels(path: Path, names: Sequence[str], column: str | None = None) -> 
     if unlabelled := [name for name in names if name not in labels]:
         examples = some_of(unlabelled, 3)
         notes.append(f"Left out: {len(unlabelled)} images not in {path.name} ({examples}).")
-    return Labels(labels, columns, tuple(notes), splits)
+    return Labels(labels, columns, tuple(notes), splitting, splits)
 
 
 def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
@@ -185,14 +193,9 @@ def _numbered_column(path: Path, text: str, scores: Counter[tuple[str, int]]) ->
 
 
 def _label_columns(
-    path: Path, rows: list[Row], first: int, name_at: int, wanted: str | None
+    path: Path, rows: list[Row], first: int, name_at: int, wanted: str | None, column: Column
 ) -> tuple[int, LabelColumns]:
     """The header's row (-1 for none) and the labels' columns."""
-
-    @cache
-    def column(at: int) -> list[str]:
-        return [_cell(cells, at) for _, cells in rows[first:] if _cell(cells, name_at)]
-
     # Rows above the first image may be a title, the header, or images that are not there.
     headers = [
         (at, ["" if place == name_at else cell for place, cell in enumerate(cells)])

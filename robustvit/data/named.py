@@ -26,7 +26,8 @@ def open_named(name: str, split: str) -> ImageSet:
             datasets.Imagenette(root, folder, download=not (root / "imagenette2").exists())
             root /= "imagenette2"
             names, _ = list_images(root / folder, root)
-            return replace(read_folder(Folder(root / folder, root, folder, names))[0], source=name)
+            images = read_folder(Folder(root / folder, root, folder, names))[folder]()
+            return replace(images, source=name)
         kind = datasets.CIFAR10 if name == "cifar10" else datasets.CIFAR100
         cifar = kind(root, train=split == "train", download=True)
     except (OSError, RuntimeError) as error:

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -18,20 +18,17 @@ from robustvit.data.columns import (
     SPLIT_TITLES,
     Column,
     LabelColumns,
-    divided,
     one_hot_columns,
     plain,
     split_column,
+    table_openers,
     titled_column,
 )
-from robustvit.data.image_set import ImageSet, Unlabelled, index_classes
+from robustvit.data.image_set import ImageSet, Splits, Unlabelled
 from robustvit.devices import rank_and_world
-from robustvit.errors import RobustvitError, first_line, some_of, suggestion
+from robustvit.errors import RobustvitError, first_line, suggestion
 from robustvit.facts import Fact
 from robustvit.files import cache_folder, digest, in_turn, remove_drafts, replacing
-
-# Hugging Face gives -1 to an image whose label is withheld.
-NO_LABEL = {"", "-1"}
 
 
 @contextmanager
@@ -153,8 +150,8 @@ class PackedImages:
 
 def read_parquet(
     files: Sequence[Path], source: Path, split: str, wanted: str | None, reads_labels: bool = True
-) -> tuple[ImageSet, dict[str, ImageSet]]:
-    """All the images, and their parts if there is a column of splits. No image is unpacked yet."""
+) -> Splits:
+    """An opener for `split`, and for those that a column gives. No image is unpacked yet."""
     shards = [Shard.at(path) for path in files]
     names = [
         f"{within}#{row}"
@@ -180,12 +177,23 @@ def read_parquet(
     images = ImageSet(
         str(source), names, ("",), targets, PackedImages(shards), split, labelled=False, facts=facts
     )
-    if reads_labels and (columns := _label_columns(titles, column, wanted, files[0])):
-        images = _labelled(images, columns, column, shards)
-    split_at = split_column(titles)
-    return images, {} if split_at is None or split != "all" else divided(
-        images, column(split_at), source
-    )
+    columns = _label_columns(titles, column, wanted, files[0]) if reads_labels else None
+    labels, class_lists = None, {tuple[str, ...]()}
+    if columns:
+        labels = columns, list(map(columns.label, zip(*map(column, columns.places), strict=True)))
+    if columns and not columns.is_one_hot:
+        class_lists = {shard.class_names(columns.titles[0]) for shard in shards}
+    if len(class_lists) > 1:
+        raise RobustvitError(f"the Parquet files of {source} list different classes")
+
+    def split_names(at: int) -> list[str]:
+        named = dict(enumerate(shards[0].class_names(titles[at])))
+        return [named.get(int(cell), cell) if cell.isdecimal() else cell for cell in column(at)]
+
+    splitting = split_column(titles, split_names, columns)
+    splits = (splitting, split_names(splitting.place)) if splitting else None
+    table = source.name if len(files) > 1 else files[0].name
+    return table_openers(images, table, labels, splits, class_lists.pop())
 
 
 def _label_columns(
@@ -203,27 +211,3 @@ def _label_columns(
     at = titles.index(others[0])
     repeats = len(set(column(at))) < len(column(at))  # unlike a caption or a number for each row
     return LabelColumns((at,), (others[0],), "assumed") if repeats else None
-
-
-def _labelled(
-    images: ImageSet, columns: LabelColumns, column: Column, shards: list[Shard]
-) -> ImageSet:
-    labels = list(map(columns.label, zip(*map(column, columns.places), strict=True)))
-    if set(labels) <= NO_LABEL:
-        return images
-    if missing := [n for n, label in zip(images.names, labels, strict=True) if label in NO_LABEL]:
-        raise RobustvitError(
-            f"{images.source} has rows without a label in {some_of(columns.titles)} "
-            f"({some_of(missing, 3)})"
-        )
-    class_lists = {shard.class_names(columns.titles[0]) for shard in shards}
-    if len(class_lists) > 1:
-        raise RobustvitError(f"the Parquet files of {images.source} list different classes")
-    if named := () if columns.is_one_hot else class_lists.pop():
-        if not set(labels) <= set(map(str, range(len(named)))):
-            raise RobustvitError(f"{images.source} has labels outside its {len(named)} classes")
-        classes, targets = named, np.array(labels).astype(np.int64)
-    else:
-        classes, targets = index_classes(labels)
-    images = replace(images, classes=classes, targets=targets, numbered=bool(named), labelled=True)
-    return columns.applied_to(images, "its files" if len(shards) > 1 else shards[0].path.name)

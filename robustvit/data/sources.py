@@ -35,6 +35,10 @@ class Source:
     # For a task that has no use for labels, a folder is just its images.
     reads_labels: bool = True
 
+    def __post_init__(self) -> None:
+        if self.label_base not in (None, 0, 1):
+            raise RobustvitError("--label-base is 0 or 1")
+
     def splits(self) -> list[str]:
         """Some of train, val and test, or `all` when the data is not divided."""
         return list(self._openers)
@@ -53,7 +57,7 @@ class Source:
         if has_both and not self.has_labels("test"):  # as in ImageNet and on Kaggle
             splits.remove("test")
             notes.append(f"The test split of {self.data} has no labels, so val is used.")
-        wanted, split = split, choose_split(splits, split, self.data)
+        wanted, split = split, choose_split(splits, split, self._title)
         images = self._openers[split]().noting(*notes)
         images = images.knowing(split_fact(split, wanted, len(self.splits())))
         if not images.labelled and (needs_labels or self.label_base is not None):
@@ -69,15 +73,18 @@ class Source:
 
     def training_images(self) -> ImageSet | None:
         """Those of a path's train split, if there are few enough to look for their copies."""
-        if (layout := self._layout) is None or "train" not in self._openers:
+        if (layout := self._layout) is None:
             return None
         with suppress(RobustvitError, OSError):  # a fault there must not stop the other splits
-            if folder := layout.folders.get("train"):
+            if folder := layout.training_folder():
                 if holds_more_images(folder, MAX_IMAGES_HASHED):
                     return None
-                return unlabelled_files(layout.root, list_images(folder, layout.root)[0])
+                return unlabelled_files(folder, list_images(folder, folder)[0])
             files = layout.files.get("train", ())
-            if sum(Shard.at(path).rows for path in files) <= MAX_IMAGES_HASHED:
+            if (
+                "train" in self._openers
+                and sum(Shard.at(path).rows for path in files) <= MAX_IMAGES_HASHED
+            ):
                 images = self._openers["train"]()
                 return images if len(images) <= MAX_IMAGES_HASHED else None
         return None
@@ -98,6 +105,10 @@ class Source:
     def is_named(self) -> bool:
         could_be = isinstance(self.data, str) and self.data in NAMES
         return could_be and (bool(self.named) or not Path(self.data).exists())
+
+    @property
+    def _title(self) -> str:
+        return str(self.data) if isinstance(self.data, str | Path) else type(self.data).__name__
 
     @cached_property
     def _layout(self) -> Layout | None:
@@ -121,6 +132,7 @@ class Source:
             self._refuse(self.labels, self.label_column)
             return {s: partial(open_named, str(self.data), s) for s in ("train", "test")}
         if (layout := self._layout) is None:
+            self._refuse(self.labels, self.label_column)
             return {"all": partial(open_dataset, self.data)}
         if layout.kind == "image":
             return {"all": partial(unlabelled_files, layout.root.parent, [layout.root.name])}
@@ -133,15 +145,16 @@ class Source:
         if (splits := [*layout.files, *layout.folders]) != ["all"]:
             return {split: partial(self._read_split, layout, split) for split in splits}
         # Only reading undivided data shows whether a column or some lists divide it after all.
-        whole, parts = self._read(layout, "all")
-        looks_for_lists = layout.folders and not (parts or self.labels)
-        listed = listed_splits(whole, layout.folders["all"]) if looks_for_lists else {}
-        return listed | {s: partial(replace, part) for s, part in (parts | {"all": whole}).items()}
+        openers = self._read(layout, "all")
+        if len(openers) > 1 or layout.files:
+            return openers
+        whole = openers["all"]()
+        return listed_splits(whole, layout.folders["all"]) | {"all": lambda: whole}
 
     def _read_split(self, layout: Layout, split: str) -> ImageSet:
-        return self._read(layout, split)[0]
+        return self._read(layout, split)[split]()
 
-    def _read(self, layout: Layout, split: str) -> tuple[ImageSet, dict[str, ImageSet]]:
+    def _read(self, layout: Layout, split: str) -> Splits:
         how = (self.label_column, self.reads_labels)
         if layout.files:
             return read_parquet(layout.files[split], layout.root, split, *how)
@@ -150,7 +163,7 @@ class Source:
 
     def _refuse(self, *options: object) -> None:
         for given in filter(None, options):
-            raise RobustvitError(f"{self.data} carries its own labels, so {given} has no use")
+            raise RobustvitError(f"{self._title} carries its own labels, so {given} has no use")
 
 
 def _knowing(opener: Callable[[], ImageSet], fact: Fact) -> ImageSet:

@@ -16,6 +16,7 @@ from robustvit.models.classifier import Classifier
 LOOKS_FOR_RANDOMNESS, DRAWS_OF_A_RANDOM_MODEL = 5, 20
 # As shares of the logits' range. Another batch size takes other kernels, which round differently.
 MAX_CHANGE_BY_NEIGHBOURS, MAX_CHANGE_BY_BATCH_SIZE = 1e-3, 0.05
+MAX_PROBED_BATCH = 32
 SHAPE_HINT = "; --input-size and --channels change that input"
 
 
@@ -68,7 +69,9 @@ def seeded_pass(model: Classifier, x: Tensor, seed: int = 0, hint: str = SHAPE_H
         output = model(x)
     if not isinstance(output, Tensor) or output.ndim != 2 or output.shape[1] < 2:
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-        raise ModelFailed(f"{model.name} must return images×classes logits, not {found}")
+        is_squeezed = isinstance(output, Tensor) and output.ndim == len(x) == 1
+        why = ", for one image; a squeeze() drops that axis" if is_squeezed else ""
+        raise ModelFailed(f"{model.name} must return images×classes logits, not {found}{why}")
     if len(output) != len(x):
         shape = "×".join(map(str, x.shape))
         raise ModelFailed(f"{model.name} gives {len(output)} rows for {shape} input{hint}")
@@ -101,31 +104,54 @@ def probe(model: Classifier, device: torch.device, one_at_a_time: bool = False) 
             return torch.cat([seeded_pass(model, x) for x in (pale, other)])
 
     pair = beside(image)
-    if profile.is_stock and not _differ(pair[1:], output, MAX_CHANGE_BY_NEIGHBOURS):
+    if profile.is_stock and not _logits_differ(pair[1:], output, MAX_CHANGE_BY_NEIGHBOURS):
         return Probe(image, output, profile, _ending(model, image, output), 1, True)
 
-    is_repeatable = is_same(seeded_pass(model, image), output)
+    is_repeatable = is_repeated(seeded_pass(model, image), output)
     if not is_repeatable:
         _refuse_state(model, pale)
     seeds = range(1, LOOKS_FOR_RANDOMNESS + 1)
-    is_steady = is_repeatable and all(is_same(seeded_pass(model, image, s), output) for s in seeds)
-    if (is_repeatable and _differ(beside(dark)[:1], pair[:1], MAX_CHANGE_BY_NEIGHBOURS)) or (
-        is_steady and _differ(pair[1:], output, MAX_CHANGE_BY_BATCH_SIZE)
+    is_steady = is_repeatable and all(
+        is_repeated(seeded_pass(model, image, s), output) for s in seeds
+    )
+    if (is_repeatable and _logits_differ(beside(dark)[:1], pair[:1], MAX_CHANGE_BY_NEIGHBOURS)) or (
+        is_steady and _logits_differ(pair[1:], output, MAX_CHANGE_BY_BATCH_SIZE)
     ):
-        raise RobustvitError(
-            f"the outputs of {model.name} for an image depend on the other images of its batch, "
-            "so its figures would depend on the batch size; make it treat each image alone"
-        )
+        raise _depends_on_batch(model)
     draws = 1 if is_steady else DRAWS_OF_A_RANDOM_MODEL
     profile.activation_bytes *= draws
     return Probe(image, output, profile, _ending(model, image, output), draws, is_repeatable)
 
 
-def is_same(output: Tensor, other: Tensor) -> bool:
+@torch.no_grad()
+def check_large_batch(model: Classifier, found: Probe, size: int) -> None:
+    """A user's own code may use a batch's statistics only once there are enough images."""
+    if found.profile.is_stock or found.draws > 1 or size <= 2:
+        return
+    _, pale, dark = fixed_images(model, found.image.device)
+    batch = torch.cat([found.image, *[pale, dark] * size])[: min(size, MAX_PROBED_BATCH)]
+    try:
+        output = seeded_pass(model, batch)[:1]
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):  # the run will halve its batch too
+            return check_large_batch(model, found, len(batch) // 2)
+        raise
+    if _logits_differ(output, found.output, MAX_CHANGE_BY_BATCH_SIZE):
+        raise _depends_on_batch(model)
+
+
+def _depends_on_batch(model: Classifier) -> RobustvitError:
+    return RobustvitError(
+        f"the outputs of {model.name} for an image depend on the other images of its batch, "
+        "so its figures would depend on the batch size; make it treat each image alone"
+    )
+
+
+def is_repeated(output: Tensor, other: Tensor) -> bool:
     return output.allclose(other, rtol=1e-4, atol=1e-5, equal_nan=True)
 
 
-def _differ(output: Tensor, other: Tensor, share: float) -> bool:
+def _logits_differ(output: Tensor, other: Tensor, share: float) -> bool:
     ours, theirs = as_logits(torch.cat([output, other]))
     return bool((ours - theirs).abs().max() > share * (theirs.max() - theirs.min()) + 1e-6)
 

@@ -12,7 +12,7 @@ from robustvit.data.image_set import ImageSet
 from robustvit.data.label_spaces import classes_for, model_labels
 from robustvit.engine.passes import Pass, Passes, agree, input_gradient
 from robustvit.engine.precision import MIN_FLOPS_FOR_REDUCING, breaks_band
-from robustvit.engine.probe import blaming, is_same, probe, seeded_pass
+from robustvit.engine.probe import blaming, check_large_batch, is_repeated, probe, seeded_pass
 from robustvit.errors import RobustvitError
 from robustvit.models.classifier import Classifier, resized
 from robustvit.models.shortcuts import Function
@@ -44,6 +44,7 @@ class Runner:
         self.compiles = False
         self.batch_size = batch_size or self.passes.kind(device).fitting_batch(self.profile)
         self._is_batch_given = batch_size is not None
+        check_large_batch(model, self.probe, self.batch_size)
 
     def restrict_to(self, images: ImageSet) -> None:
         """From now on, only the classes that these images have are the model's outputs."""
@@ -133,7 +134,7 @@ class Runner:
         """Whether use has changed what a user's own code makes of the probe's image."""
         if self.profile.is_stock or not self.probe.is_repeatable:
             return False
-        return not is_same(seeded_pass(self.model, self.probe.image), self.probe.output)
+        return not is_repeated(seeded_pass(self.model, self.probe.image), self.probe.output)
 
     def _logits(self, network: Function, x: Tensor) -> Tensor:
         x = self.model.normalize(resized(x, self.model.preprocessing.size))

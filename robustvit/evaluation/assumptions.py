@@ -28,8 +28,8 @@ SAMPLE_SIZES, MIN_LEAD = (64, 256, 1024), 3
 IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 CIFAR = ((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.201))
 MNIST = ((0.1307,), (0.3081,))
-# None, from -1 to 1, and from 0 to 255.
-FOR_ANY_IMAGES = (((0.0,), (1.0,)), ((0.5,), (0.5,)), ((0.0,), (1 / 255,)))
+# None, centred, from -1 to 1, and from 0 to 255.
+FOR_ANY_IMAGES = (((0.0,), (1.0,)), ((0.5,), (1.0,)), ((0.5,), (0.5,)), ((0.0,), (1 / 255,)))
 # For an image that is unreadable, or whose outputs are not finite.
 NO_CLASS = -1
 
@@ -71,17 +71,18 @@ def better_reading(runner: Runner, images: ImageSet, available: ImageSet) -> str
                 "give its --mean and --std, which are 0 and 1 if it takes [0,1] pixels"
             )
         order_is_open = order_is_open and order_gain(predicted, labels) >= MIN_LEAD
-        if order_is_open and (
-            reason := better_order(predicted, labels, names, len(runner.classes))
-        ):
-            return f"{model.name} {reason}"
         others = [o for o in others if count <= MOST_IMAGES and _is_ahead(o, ours, rows)]
-        best = max(others, key=lambda other: other.correct(rows), default=None)
-        if best and _is_clearly_better(best, ours, rows):
-            return (
-                f"{model.name} gets {correct} of {len(rows)} clean images right, but "
-                f"{best.correct(rows)} with {_options(best.model.preprocessing, model)}. "
-                "State the settings that it was trained with"
+        # Each is the number of images that it gets right, and what the user should do.
+        better = [
+            (other.correct(rows), _advice(other.model.preprocessing, model))
+            for other in others
+            if _is_clearly_better(other, ours, rows)
+        ]
+        if order_is_open and (found := better_order(predicted, labels, names, len(runner.classes))):
+            better.append(found)
+        if better:
+            return "{} gets {} of {} clean images right, but {} {}".format(
+                model.name, correct, len(rows), *max(better)
             )
         if not (others or order_is_open):
             break
@@ -176,16 +177,19 @@ def _other_inputs(runner: Runner, images: ImageSet) -> Iterator[Classifier]:
 def _lacks_its_normalisation(runner: Runner) -> bool:
     """timm's and torchvision's weights all expect one, though they often do well enough without."""
     model = runner.model
-    is_librarys = type(model.network).__module__.startswith(("timm.models.", "torchvision.models."))
-    is_bare = model.is_plain_module and is_librarys and not runner.profile.normalises
+    is_from_library = type(model.network).__module__.startswith(
+        ("timm.models.", "torchvision.models.")
+    )
+    is_bare = model.is_plain_module and is_from_library and not runner.profile.normalises
     return is_bare and model.origin("std") == "assumed" and runner.all_classes == imagenet_classes()
 
 
-def _options(better: Preprocessing, model: Classifier) -> str:
-    if better.size != model.preprocessing.size:
-        return f"--input-size {'x'.join(map(str, dict.fromkeys(better.size)))}"
+def _advice(better: Preprocessing, model: Classifier) -> str:
     mean, std = (",".join(f"{v:.6g}" for v in values) for values in (better.mean, better.std))
-    return f"--mean {mean} and --std {std}"
+    options = f"--mean {mean} and --std {std}"
+    if better.size != model.preprocessing.size:
+        options = f"--input-size {'x'.join(map(str, dict.fromkeys(better.size)))}"
+    return f"with {options}. State the settings that it was trained with"
 
 
 def at_chance(runner: Runner, images: ImageSet) -> str | None:

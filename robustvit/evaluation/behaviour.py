@@ -24,7 +24,7 @@ from robustvit.models.classifier import Classifier
 from robustvit.results.identity import SCATTER_DRAWS, behaves_alike
 from robustvit.results.manifest import Behaviour
 
-SKETCH_LENGTH, REAL_IMAGES = 16, 3
+SKETCH_LENGTH, REAL_IMAGES, BISECTIONS = 16, 3, 8
 TOY_SHAPE, TOY_CLASSES, MAX_TOY_PASSES = (3, 32, 32), 10, 300
 
 
@@ -60,11 +60,28 @@ def model_behaviour(runner: Runner, images: ImageSet, gradients: bool) -> tuple[
     chosen = np.argsort(images.hashes)[:REAL_IMAGES]
     real = load_pixels(images, chosen, model.preprocessing).to(runner.device).split(1)
     names = ["noise", "pale", "dark", *(f"image {images.hashes[at]}" for at in chosen)]
-    for name, x in zip(names, [*fixed_images(model, runner.device), *real], strict=True):
-        found[f"{name}/outputs"] = sketch(as_logits(seeded_pass(model, x)))
+    inputs = dict(zip(names, [*fixed_images(model, runner.device), *real], strict=True))
+    classes = {}
+    for name, x in inputs.items():
+        logits = as_logits(seeded_pass(model, x))
+        found[f"{name}/outputs"], classes[name] = sketch(logits), int(logits.argmax())
         if gradients:
             found[f"{name}/gradient"] = sketch(_gradient(runner, x))
+    *others, last = inputs
+    if first := next((name for name in reversed(others) if classes[name] != classes[last]), None):
+        path = _toward_boundary(model, inputs[first], inputs[last], classes[last])
+        found[f"{first} to {last}/outputs"] = sketch(path)
     return found, 0.0
+
+
+def _toward_boundary(model: Classifier, outside: Tensor, inside: Tensor, label: int) -> Tensor:
+    """The logits at ever closer calls, where a threshold or a rule for ties would show."""
+    logits = []
+    for _ in range(BISECTIONS):
+        middle = (outside + inside) / 2
+        logits.append(as_logits(seeded_pass(model, middle)))
+        outside, inside = (outside, middle) if logits[-1].argmax() == label else (middle, inside)
+    return torch.cat(logits)
 
 
 def _gradient(runner: Runner, x: Tensor) -> Tensor:

@@ -23,8 +23,8 @@ def order_gain(predicted: np.ndarray, labels: np.ndarray) -> int:
 
 def better_order(
     predicted: np.ndarray, labels: np.ndarray, names: dict[int, str], outputs: int
-) -> str | None:
-    """What to say after the model's name. `names` has the class that each output was taken for."""
+) -> tuple[int, str] | None:
+    """How many it gets right, and advice. `names` has the class that each output was taken for."""
     is_right = predicted == labels
     everything = range(outputs)
     usual = {"sorted as text": sorted(everything, key=lambda at: names.get(at, str(at)))}
@@ -49,10 +49,8 @@ def better_order(
         reading = f"its outputs are the classes {some_of(classes, 4)}, {how}"
     else:
         reading = some_of(moved, 4)
-    return (
-        f"gets {is_right.sum()} of {len(labels)} clean images right, but {is_better.sum()} if "
-        f"{reading}. Name them in their true order with --classes FILE"
-    )
+    advice = f"if {reading}. Name them in their true order with --classes FILE"
+    return int(is_better.sum()), advice
 
 
 def _fitted(predicted: np.ndarray, labels: np.ndarray, outputs: int) -> np.ndarray:

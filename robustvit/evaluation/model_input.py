@@ -68,6 +68,6 @@ def fitted_to_images(
 def _outputs(model: Classifier) -> int:
     """How many it gives, or 0 if it does not take its input."""
     device = device_of(model.network)
-    with suppress(RobustvitError), borrowed(model, device, keeps_counts=False), torch.no_grad():
+    with suppress(RobustvitError), borrowed(model, device, spares_counters=False), torch.no_grad():
         return seeded_pass(model, fixed_images(model, device)[0]).shape[1]
     return 0

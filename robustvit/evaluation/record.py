@@ -12,7 +12,6 @@ from itertools import count, product
 from pathlib import Path
 
 from robustvit import __version__
-from robustvit.attacks.base import Attack
 from robustvit.attacks.foreign import Foreign
 from robustvit.attacks.patch_fool import PatchFool
 from robustvit.attacks.targeted import TowardGoal
@@ -28,6 +27,7 @@ from robustvit.facts import listed
 from robustvit.files import digest
 from robustvit.imports import code_hash, import_object
 from robustvit.models.attention import attends_to
+from robustvit.reaching import reached_code
 from robustvit.results.identity import conflict
 from robustvit.results.manifest import (
     FILE_NAME,
@@ -103,13 +103,17 @@ _CLEAN_CELL = CellRecord(
     reach=None,
     behaviour={},
     code="",
-    judged_by_code=False,
+    reached_code="",
 )
 
 
 def _describe_cell(cell: Cell) -> CellRecord:
-    attack, code = cell.attack, _outside_code(cell.attack)
-    trial = attack_trial(attack, cell.scores_result) if code is not None else AttackTrial({})
+    attack = cell.attack
+    path = attack.path if isinstance(attack, Foreign) else ""
+    kind = import_object(path) if path else type(attack)
+    # One of ours is vouched for by its version.
+    is_ours = kind.__module__.startswith("robustvit.")
+    trial = AttackTrial({}) if is_ours else attack_trial(attack, cell.scores_result)
     reaches = [attack.walk[0] * attack.walk[1]] if attack.walk else []
     # The toy's pixels all have room for half the range.
     if (
@@ -132,17 +136,9 @@ def _describe_cell(cell: Cell) -> CellRecord:
         steps=attack.effort,
         reach=min(reaches, default=None),
         behaviour=trial.behaviour,
-        code=code or "",
-        judged_by_code=code is not None and not trial.is_whole,
+        code=code_hash(path, [kind]),
+        reached_code=reached_code([kind]),
     )
-
-
-def _outside_code(attack: Attack) -> str | None:
-    """A hash of its source, unless it is one of ours, which its version vouches for."""
-    if isinstance(attack, Foreign):
-        return code_hash(attack.path, [import_object(attack.path)])
-    kind = type(attack)
-    return None if kind.__module__.startswith("robustvit.") else code_hash("", kind.__mro__[:-2])
 
 
 def input_text(runner: Runner, images: ImageSet) -> str:
@@ -172,6 +168,7 @@ def _describe_model(runner: Runner, images: ImageSet, gradients: bool) -> ModelR
         description=model.description,
         weights=weights,
         weights_and_code=model.weights_hash() if model.code_hash else weights,
+        reached_code=reached_code([model.network]) if model.code_hash else "",
         behaviour=behaviour,
         scatter=scatter,
         preprocessing=asdict(model.preprocessing),

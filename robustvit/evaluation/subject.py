@@ -23,11 +23,12 @@ def choose_images(
     images = source.open(split, needs_labels)
     if images.split == "train":
         return images.noting("These are the images of the training split.")
-    if split is not None:
+    training = source.training_images()
+    if split is None:
+        return unseen(images, source, targets, training)
+    if split == "all" or training is None or not (copies := byte_copies(images, training).sum()):
         return images
-    return unseen(
-        images, source, targets, source.training_images() if images.split != "all" else None
-    )
+    return images.noting(f"{copies:,} of the {split} images are copies of training images.")
 
 
 def checked_sample(
@@ -39,13 +40,18 @@ def checked_sample(
     skip_unreadable: bool,
 ) -> ImageSet:
     """Only decoding the images shows a training image that was saved in another format."""
-    has_pixels = any(len(KnownImages.seen_in_training(t.training_data).pixels) for t in targets)
-    images = checked(available.sample(limit, seed), skip_unreadable, with_pixels=has_pixels)
-    if split is None and images.split != "train" and has_pixels:
-        for target in targets:
-            known = KnownImages.seen_in_training(target.training_data)
-            images = _without_seen(images, known.among(images), target)
-    return images
+    known = [KnownImages.seen_in_training(target.training_data) for target in targets]
+    has_pixels, count = any(len(each.pixels) for each in known), limit
+    while True:
+        images = checked(available.sample(count, seed), skip_unreadable, with_pixels=has_pixels)
+        if not has_pixels or split is not None or images.split == "train":
+            return images
+        is_seen = np.any([each.among(images) for each in known], axis=0)
+        has_enough = not is_seen.any() or (~is_seen).sum() >= (limit or 0)
+        if has_enough or not count or count >= len(available):
+            names = (t.name for t, k in zip(targets, known, strict=True) if k.among(images).any())
+            return _without_seen(images, is_seen, " or ".join(names)).sample(limit, seed)
+        count *= 2
 
 
 def own_data(targets: Sequence[Classifier]) -> Source:
@@ -65,12 +71,12 @@ def unseen(
     for target in targets:
         known = KnownImages.seen_in_training(target.training_data)
         is_seen = known.among(images) | _not_held_out(images, source, target, known)
-        images = _without_seen(images, is_seen, target)
+        images = _without_seen(images, is_seen, target.name)
     if training is None:
         return images
     if (is_copy := byte_copies(images, training)).all():
         raise RobustvitError(
-            f"all {images.split} images of {images.source} are copies of its training images; "
+            f"all these images of {images.source} are copies of training images; "
             f"--split {images.split} scores them anyway"
         )
     return images.without(is_copy, "copies of training images")
@@ -91,13 +97,13 @@ def _not_held_out(
     return ~is_held_out & bool(held_out and (is_same_place or has_same_names))
 
 
-def _without_seen(images: Images, is_seen: np.ndarray, target: Classifier) -> Images:
+def _without_seen(images: Images, is_seen: np.ndarray, model: str) -> Images:
     if is_seen.all():
         raise RobustvitError(
-            f"{target.name} was trained on all these images of {images.source}; "
+            f"{model} was trained on all these images of {images.source}; "
             f"--split {images.split} scores them anyway"
         )
-    return images.without(is_seen, f"images that {target.name} may have trained on")
+    return images.without(is_seen, f"images that {model} may have trained on")
 
 
 def overlap_notes(images: ImageSet, target: Classifier) -> list[str]:

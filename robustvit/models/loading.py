@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence, Set
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from robustvit.data.copies import KnownImages
 from robustvit.data.label_spaces import classes_for
 from robustvit.data.preprocessing import Preprocessing
 from robustvit.devices import private_generators
@@ -130,6 +132,11 @@ def _from_module(module: nn.Module, name: str, description: str) -> Opened:
         return module.variant(), set()
     takes = PREPROCESSING_KEYS | {"classes"}
     found = Classifier(module, Preprocessing(), name=name, description=description)
+    # A defence around a checkpoint does not make its training images new.
+    inner = [m.training_data for m in module.modules() if isinstance(m, Classifier)]
+    if records := list(filter(None, inner)):
+        known = reduce(or_, map(KnownImages.seen_in_training, records))
+        found.training_data = records[0] | known.as_record()
     return found.variant(origins=with_origin(takes, "assumed"), is_plain_module=True), takes
 
 

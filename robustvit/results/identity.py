@@ -25,7 +25,7 @@ def behaves_alike(old: Behaviour, new: Behaviour, scatter: float = 0.0) -> bool:
 
 
 def is_same_network(old: ModelRecord, new: ModelRecord) -> bool:
-    """The same weights and behaviour. An edit to its code that changes neither is no change."""
+    """The same weights, and the same behaviour on the fixed inputs that both have."""
     low, high = sorted((old["scatter"], new["scatter"]))
     shares_a_probe = old["behaviour"].keys() & new["behaviour"].keys()
     return (
@@ -53,6 +53,8 @@ def _model_change(old: ModelRecord, new: ModelRecord, name: str, any_images: boo
         return f"other labels for {name}"
     if old["probe"]["drifted"] != new["probe"]["drifted"]:
         return f"a {name} that changed with use"
+    if len({old["reached_code"], new["reached_code"]} - {""}) > 1:
+        return f"other code in the passes of {name}"
     return None if is_same_network(old, new) else f"a {name} that gave other outputs or gradients"
 
 
@@ -60,9 +62,9 @@ def _cell_change(old: CellRecord, new: CellRecord, name: str) -> str | None:
     for key in ("attack", "parameters", "surrogate", "figure"):
         if old[key] != new[key]:  # type: ignore[literal-required]
             return f"other {key} for {name}"
-    is_edited = old["code"] != new["code"] and (old["judged_by_code"] or new["judged_by_code"])
-    if is_edited or not behaves_alike(old["behaviour"], new["behaviour"]):
-        return f"an attack that behaved differently in {name}"
+    code = "reached_code" if old["reached_code"] and new["reached_code"] else "code"
+    if dict(old)[code] != dict(new)[code] or not behaves_alike(old["behaviour"], new["behaviour"]):
+        return f"an attack that had other code or behaved differently in {name}"
     if old["version"] != new["version"]:
         return f"version {old['version']} of the attack in {name}"
     return None

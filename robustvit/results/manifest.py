@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NotRequired
 
@@ -41,6 +42,8 @@ class ModelRecord(TypedDict):
     weights: str
     # The hash of its weights together with its source files, if it was given as a function.
     weights_and_code: str
+    # Also for a function: a hash of the user's own functions that its network calls.
+    reached_code: str
     behaviour: Behaviour
     # How far its outputs vary in a way that no seed fixes.
     scatter: float
@@ -69,10 +72,11 @@ class CellRecord(TypedDict):
     steps: int | None
     # The furthest that its steps can go, where that is known.
     reach: float | None
-    # Of an attack from outside robustvit. Its code counts only if the probes did not show it all.
+    # Of an attack from outside robustvit: what it did to a toy model, a hash of its source file,
+    # and one of just the user's own functions that it calls.
     behaviour: Behaviour
     code: str
-    judged_by_code: bool
+    reached_code: str
     # Of a worst case: the attacks within its budget, and those that may have a success within it.
     members: NotRequired[list[str]]
     others: NotRequired[list[str]]
@@ -115,11 +119,16 @@ def read_manifest(folder: Path) -> Manifest:
         stored = json.loads(path.read_bytes())
         if (version := stored["format_version"]) > FORMAT_VERSION:
             raise RobustvitError(f"{path} has format version {version}; upgrade robustvit")
-        return _checker().validate_python(upgraded(stored))
+        manifest = _checker().validate_python(upgraded(stored))
     except ValidationError as error:
         raise _damaged(path, f" at {'.'.join(map(str, error.errors()[0]['loc']))}") from error
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError) as error:
         raise _damaged(path) from error
+    asked, groups = manifest["asked"], manifest["groups"]
+    unknown = {*asked, *chain(*groups.values())} - manifest["targets"].keys()
+    if unknown := unknown | {*chain(*asked.values())} - manifest["cells"].keys():
+        raise _damaged(path, f" at {min(unknown)}")
+    return manifest
 
 
 def _damaged(path: Path, where: str = "") -> RobustvitError:
@@ -140,14 +149,14 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
         first_outputs = model.pop("signature")
         is_steady = model["probe"]["draws"] == 1
         model["behaviour"] = {"noise/first outputs": first_outputs} if is_steady else {}
-        model |= {"weights_and_code": model["weights"], "scatter": 0.0}
+        model |= {"weights_and_code": model["weights"], "reached_code": "", "scatter": 0.0}
         model["probe"]["drifted"] = False
     for cell in stored["cells"].values():
         parameters = cell["parameters"]
         stepping = json.loads(parameters["options"]) if "path" in parameters else parameters
         step, steps = stepping.get("step_size", stepping.get("alpha")), stepping.get("steps")
         cell |= {"version": 1, "reach": step * steps if step and steps else None}
-        cell |= {"behaviour": {}, "code": parameters.pop("code", ""), "judged_by_code": True}
+        cell |= {"behaviour": {}, "code": parameters.pop("code", ""), "reached_code": ""}
     return stored | {"format_version": FORMAT_VERSION}
 
 

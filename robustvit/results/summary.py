@@ -1,6 +1,6 @@
 """One row for each target and cell, computed from run folders alone."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import product
@@ -119,10 +119,20 @@ class Summary:
             for cell in cells
         }
         for folder, new_names in zip(folders, renamed, strict=True):
+            stored: dict[tuple[str, str], np.ndarray] = defaultdict(
+                lambda: np.full(self.n, -1, np.int8)
+            )
             for outcomes in read_outcomes(folder):
                 pair = new_names.get(outcomes.target, outcomes.target), outcomes.cell
                 if outcomes.index.max() >= self.n:
                     raise _wrong_count(folder, self.n)
+                before, robust = stored[pair][outcomes.index], outcomes.columns["robust"]
+                if ((before >= 0) & (before != robust)).any():
+                    raise RobustvitError(
+                        f"{folder} has outcomes that contradict each other in {pair[1]}, as if two "
+                        "runs were copied into one folder; remove it to compute them again"
+                    )
+                stored[pair][outcomes.index] = robust
                 if pair in self.verdicts:
                     self.verdicts[pair].add(outcomes)
 

@@ -31,6 +31,7 @@ def train(
     classes: str | Path | Sequence[str] | None = None,
     labels: str | Path | None = None,
     label_column: str | None = None,
+    pretext: bool = False,
     skip_unreadable: bool = False,
     seed: int = 0,
     **settings: Any,
@@ -39,10 +40,12 @@ def train(
 
     `settings` are recipe fields, such as `jigsaw=True` or `epochs=5`, and the command's other
     options: `device`, `precision`, `compile`, `micro_batch`, `workers`, `tensorboard`, `progress`.
+    `pretext` learns the jigsaw task alone.
     `classes` names the outputs of bare `init` weights. With `alone=True`, this process trains by
     itself even under torchrun.
     """
     options, overrides = split_settings(settings)
+    overrides |= {"objective": "pretext"} if pretext else {}
     inits = [init] if isinstance(init, str | Path) else list(init)
     if classes is not None and not inits:
         raise RobustvitError("--classes names the outputs of --init weights, and there are none")

@@ -36,7 +36,9 @@ def test_copies_of_training_files_are_left_out_of_test_and_counted():
         summary = robustvit.evaluate(model, "d", "clean", allow_chance=True)
         assert numbers(row["image"] for row in outcome_rows(summary.folder)) == set(range(100, 130))
         assert "Left out: 60 " in (summary.folder / "report.md").read_text()
-    assert clean(hard_model(), "d", split="test").n == 90
+    assert clean(hard_model(), "d/test").n == 30
+    assert clean(hard_model(), "d", split="test", out="named").n == 90
+    assert "60 of the test images are copies" in Path("named/report.md").read_text()
 
 
 def test_our_own_hold_out_keeps_an_image_and_its_copies_together():
@@ -88,6 +90,8 @@ def test_training_images_are_known_in_another_format_and_inside_a_dataset():
         Image.open(path).save(path.with_suffix(".tiff"))
         path.unlink()
     assert scored("ckpt.pt", folder) == set(range(80, 100))
+    assert scored(torch.nn.Sequential(robustvit.load("ckpt.pt")), folder) == set(range(80, 100))
+    assert len(few := scored("ckpt.pt", folder, limit=7)) == 7 and min(few) >= 80
 
 
 def test_a_set_that_is_too_large_to_hash_is_known_by_its_paths(monkeypatch):

@@ -71,6 +71,19 @@ def test_one_rule_finds_the_labels_and_the_splits_of_any_table(kind):
     assert labels(target=[0] * 40, true_label=truth) == sorted(map(str, truth))
     assert labels(Label=[float(y) for y in truth]) == labels(digit=truth) == labels(label=truth)
     assert len(labels(label=truth, split=["train"] * 30 + ["Test"] * 10)) == 10
+    for column in (
+        {"dataset": ["digits"] * 40, "split": ["train"] * 30 + ["test"] * 10},
+        {"Usage": ["Training"] * 30 + ["PrivateTest"] * 10},
+        {"is_train": [1] * 30 + [0] * 10},
+        {"is_valid": [False] * 30 + [True] * 10},
+    ):
+        assert labels(label=truth, **column) == sorted(map(str, truth[30:]))
+    thirds = ["train"] * 20 + ["val"] * 15 + ["test"] * 5
+    assert len(labels(label=truth[:35] + [-1] * 5, split=thirds)) == 15
+    with pytest.raises(RobustvitError, match="rows without a label"):
+        labels(label=[*truth[:39], -1])
+    with pytest.raises(RobustvitError, match="'0', '2' is not train, val or test"):
+        labels(label=truth, partition=[0] * 30 + [2] * 10)
     with pytest.raises(RobustvitError, match="class, target disagree"):
         labels(**{"class": truth, "target": guess})
 
@@ -114,6 +127,25 @@ def test_lists_named_for_their_splits_divide_class_folders(tmp_path):
     Path("food/meta/test2.txt").write_text(f"{Y[0]}/1300\n")
     with pytest.raises(RobustvitError, match="could each list the test split"):
         Source("food").open()
+
+
+@pytest.mark.parametrize(
+    "lists",
+    [
+        {"trainval.txt": range(50), "test.txt": range(50, 90)},
+        {"trainlist01.txt": range(50), "testlist01.txt": range(50, 90)},
+        {"train.csv": range(50), "test.csv": range(50, 90)},
+        {"train.txt": range(50), "test.txt": range(10, 90)},
+        {"test.txt": range(50, 90), "test_errors.txt": range(55, 60)},
+        {"train.txt": range(50)},
+    ],
+    ids=lambda lists: "+".join(lists),
+)
+def test_lists_as_people_name_them_keep_training_images_out(tmp_path, lists):
+    digit_folders(tmp_path / "d/images", range(1300, 1390))
+    for name, rows in lists.items():
+        Path("d", name).write_text("".join(f"{Y[r]}/{1300 + r}.png,{Y[r]}\n" for r in rows))
+    assert clean(hard_model(), "d/images").n == 40
 
 
 def hub_imagenet():

@@ -78,6 +78,29 @@ def test_state_that_changes_with_use_is_refused_and_put_back(is_buffer):
     assert model.level == 0
 
 
+def test_state_in_a_list_is_refused_and_put_back():
+    def remember(x):
+        model.history.append(x.mean())
+        return x + 0.01 * len(model.history)
+
+    model = Then(hard_model(), before=remember)
+    model.history = []
+    with pytest.raises(RobustvitError, match="alters its history"):
+        clean(model, digit_dataset())
+    assert model.history == []
+
+
+def test_a_hidden_part_that_is_called_through_its_forward_is_reached_too():
+    model = Then(hard_model(), before=nn.Dropout(0.5).forward)
+    assert clean(model, digit_dataset()).correct == right(hard_model(), *held_out_digits(40))
+
+
+def test_statistics_that_only_larger_batches_use_are_refused():
+    model = Then(hard_model(), before=lambda x: x if len(x) <= 4 else x - 0.9 * x.mean(0))
+    with pytest.raises(RobustvitError, match="would depend on the batch size"):
+        clean(model, digit_dataset())
+
+
 def test_a_model_that_changes_only_after_much_use_is_flagged():
     passes = count()
     tiring = Then(hard_model(), lambda z: z if next(passes) < 60 else z.roll(1, 1))

@@ -26,7 +26,7 @@ from toys import (
 
 import robustvit
 from robustvit import RobustvitError
-from robustvit.keywords import as_keywords
+from robustvit.keywords import in_python_terms
 
 
 def test_outputs_with_two_pairs_swapped_stop_the_run(tmp_path):
@@ -55,7 +55,7 @@ def test_a_usual_normalisation_that_is_clearly_better_stops_attack_and_eval(comm
         2 * x[:1300] - 1,
         y[:1300],
     )
-    with pytest.raises(RobustvitError, match=r"with mean=0\.\d+ and std=0\.\d+"):
+    with pytest.raises(RobustvitError, match=r"with mean=0\.\d+ and std="):
         clean(network, digit_dataset(300))
     assert clean(network, digit_dataset(300), mean=0.5, std=0.5).accuracy > 88
     assert clean(network, digit_dataset(300), mean=0, std=1).accuracy < 80
@@ -110,7 +110,7 @@ def test_python_callers_are_told_of_keywords_and_the_command_of_options(command)
     message = (
         "give --label-column or --split all; --input-size 24x32, --allow-chance goes on (`a --b`)"
     )
-    assert as_keywords(message) == (
+    assert in_python_terms(message) == (
         'give label_column= or split="all"; size=(24, 32), allow_chance=True goes on (`a --b`)'
     )
     with pytest.raises(RobustvitError, match=r"^limit= must be"):

@@ -1,13 +1,15 @@
 """Outcomes are reused only while the model and the attack behave as they did."""
 
 import json
+import shutil
 import sys
 from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 import pytest
-from toys import digit_dataset, hard_model, outcome_rows, suite_file
+import torch
+from toys import Then, digit_dataset, hard_model, outcome_rows, suite_file
 
 import robustvit
 from robustvit import RobustvitError
@@ -66,20 +68,59 @@ OWN_NOISE = "x + level * torch.tensor(numpy.random.default_rng().normal(size=x.s
         ({"defence": "x * (1 - level)"}, {"level": 0.2}),
         ({"defence": NOISE}, {"level": 0.15}),
         ({"defence": OWN_NOISE}, {"level": 0.3}),
-        ({}, {"defence": "2 * x.detach() - x"}),
-        (
-            {},
-            {"defence": "torch.where(x == 250 / 255, 0.9 * x, x)"},
-        ),
+        ({"defence": "x + level * (x - x.detach())"}, {"level": -2}),
+        ({"defence": "torch.where(x == 250 / 255, x - level, x)"}, {"level": 0.2}),
+        ({}, {"defence": "x if len(x) < 1000 else 0 * x"}),
         ({"cell": "my_attack:Mine"}, {"share": 0.9}),
     ],
-    ids=["variable", "noise", "own generator", "gradient alone", "real images alone", "attack"],
+    ids=[
+        "variable",
+        "noise",
+        "own generator",
+        "gradient alone",
+        "real images alone",
+        "code alone",
+        "attack",
+    ],
 )
 def test_a_change_of_behaviour_is_computed_again(rerun, before, after):
     first = rerun(**before)
     assert rerun(**before | after).folder != first.folder == rerun(**before).folder
-    with pytest.raises(RobustvitError, match=r"other outputs or gradients|behaved differently"):
+    with pytest.raises(
+        RobustvitError, match=r"other outputs or gradients|other code|behaved differently"
+    ):
         rerun(**before | after, out=first.folder)
+
+
+def test_an_edit_to_an_attack_counts_although_the_toy_model_cannot_show_it(rerun):
+    first = rerun(cell="my_attack:Mine")
+    Path("my_attack.py").write_text(ATTACK.replace(".clamp(0, 1)", ".clamp(0.03, 0.97)"))
+    assert rerun(cell="my_attack:Mine").folder != first.folder
+
+
+def test_a_rule_that_acts_only_near_the_boundary_is_part_of_the_behaviour():
+    def rejecting(least):
+        def rule(logits):
+            lead = logits.topk(2).values.diff().abs()
+            return torch.where(lead < least, logits.roll(1, 1), logits)
+
+        return Then(hard_model(), rule)
+
+    robustvit.evaluate(rejecting(0), digit_dataset(), "clean", out="run")
+    with pytest.raises(RobustvitError, match="other outputs"):
+        robustvit.evaluate(rejecting(0.03), digit_dataset(), "clean", out="run")
+
+
+def test_another_runs_shards_and_dangling_names_are_noticed(command):
+    for out, power in (("a", 1), ("b", 3)):
+        model = Then(hard_model(), before=lambda x, power=power: x**power)
+        robustvit.evaluate(model, digit_dataset(100), only="fgsm-16", out=out, allow_chance=True)
+    shutil.copytree("b/outcomes", "a/outcomes", dirs_exist_ok=True)
+    assert "contradict each other" in command("report a")[2]
+    manifest = json.loads(Path("b/manifest.json").read_text())
+    del manifest["cells"]["fgsm-16"]
+    Path("b/manifest.json").write_text(json.dumps(manifest))
+    assert "damaged at fgsm-16" in command("report b")[2]
 
 
 def test_an_unrelated_edit_costs_no_run(rerun):
