@@ -248,6 +248,15 @@ def test_annotations_that_could_count_from_0_are_asked_about(tmp_path):
     assert np.array_equal(open_annotated(data, label_base=0)["all"].example(1)[1], ade)
 
 
+def test_classes_are_listed_under_the_numbers_that_the_annotations_use(tmp_path, trained):
+    data = write_scenes(tmp_path / "d", {"": 1})
+    (path,) = data.glob("annotations/*.png")
+    Image.fromarray(numbers := np.array(Image.open(path)) - 1).save(path)
+    robustvit.evaluate_segmenters(trained[1], data, label_base=0, split="all", out="out")
+    rows = csv.DictReader(Path("out/classes.csv").read_text().splitlines())
+    assert all(int(row["pixels"]) == (numbers == int(row["number"])).sum() for row in rows)
+
+
 def test_an_exif_rotation_turns_the_annotation_too_or_is_refused(tmp_path):
     data, exif = write_scenes(tmp_path / "d", {"": 3}), Image.Exif()
     path, upright = data / "images/ADE_1.jpg", open_annotated(data)["all"].example(1)[1]

@@ -65,10 +65,8 @@ def step_settings(kind: Any, options: dict[str, Any]) -> tuple[str, float, int] 
     count = next((name for name in STEP_COUNTS if name in values), None)
     # Elsewhere, an alpha is a step only beside torchattacks' other names.
     has_alpha = "alpha" in values and (is_torchattacks or values.keys() >= {"eps", "steps"})
-    name, values = (
-        "alpha" if has_alpha and "step_size" not in values else "step_size",
-        values | options,
-    )
+    name = "alpha" if has_alpha and "step_size" not in values else "step_size"
+    values |= options
     size, steps = values.get(name), values[count] if count else int(is_torchattacks)
     is_known = isinstance(size, int | float) and isinstance(steps, int | float) and size * steps > 0
     return (name, size, int(steps)) if is_known else None  # type: ignore[return-value]

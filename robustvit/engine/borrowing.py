@@ -1,85 +1,16 @@
 """Use the caller's model in evaluation mode, and give it back as it was."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import nn
 
 from robustvit.devices import private_generators
+from robustvit.engine.snapshot import Snapshot
 from robustvit.models.classifier import Classifier, device_of
 from robustvit.models.shortcuts import is_stock
 from robustvit.reaching import reachable
-
-STATE = (Tensor, int, float, list, dict, deque)
-TORCHS_OWN = frozenset(vars(nn.Module()))
-
-
-class Snapshot:
-    """All that a pass could change in some modules: tensors, numbers, lists and dictionaries."""
-
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        # Each is where a value is kept, its name, the value itself, and a copy of it.
-        self._entries: list[tuple[dict[str, Any], str, Any, Any]] = [
-            (holder, name, value, _copied(value))
-            for part in dict.fromkeys(chain.from_iterable(module.modules() for module in modules))
-            # TorchScript keeps its tensors in objects that are no dictionaries.
-            if not isinstance(part, torch.jit.ScriptModule)
-            for holder in (part._parameters, part._buffers, vars(part))
-            for name, value in holder.items()
-            if name not in TORCHS_OWN
-            and isinstance(value, STATE)
-            and not (isinstance(value, Tensor) and is_lazy(value))
-        ]
-
-    def changed(self, tensors_only: bool = False) -> list[str]:
-        return [
-            name
-            for holder, name, _, then in self._entries
-            if (isinstance(then, Tensor) or not tensors_only)
-            and not _is_unchanged(holder.get(name), then)
-        ]
-
-    def restore(self) -> None:
-        for holder, name, original, then in self._entries:
-            holder[name] = _put_back(original, then)
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.detach().cpu().clone()
-    if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    return type(value)(map(_copied, value)) if type(value) in (list, deque) else value
-
-
-def _is_unchanged(now: Any, then: Any) -> bool:
-    if isinstance(now, Tensor) and isinstance(then, Tensor):
-        if now.is_quantized or now.layout != torch.strided:
-            return True
-        now = now.detach().cpu()
-        return now.shape == then.shape and bool(((now == then) | (now != now)).all())
-    if type(now) is type(then) is dict:
-        return now.keys() == then.keys() and all(_is_unchanged(now[k], then[k]) for k in now)
-    if type(now) is type(then) and type(now) in (list, deque):
-        return len(now) == len(then) and all(map(_is_unchanged, now, then))
-    return now is then or (isinstance(now, int | float) and type(now) is type(then) and now == then)
-
-
-def _put_back(original: Any, then: Any) -> Any:
-    """The very same object where possible, since the caller may hold it too."""
-    if _is_unchanged(original, then):
-        return original
-    if isinstance(original, Tensor):
-        original.data = then.to(original.device)
-    else:
-        original.clear()
-        (original.update if type(original) is dict else original.extend)(then)
-    return original
 
 
 @contextmanager
@@ -135,7 +66,7 @@ def _lent(module: nn.Module, device: torch.device | None, spares_counters: bool)
         has_ended_well = True
     finally:
         module.to(home)
-        # A plain number alone may be the caller's own count of passes.
+        # A number or a list alone may be the caller's own record of the passes.
         if snapshot.changed(tensors_only=has_ended_well and spares_counters):
             snapshot.restore()
         for weight in trainable:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from robustvit.backends.profile import Profile, profiling
 from robustvit.devices import is_out_of_memory, private_generators
-from robustvit.engine.borrowing import Snapshot
+from robustvit.engine.snapshot import Snapshot
 from robustvit.errors import RobustvitError, first_line, some_of
 from robustvit.models.classifier import Classifier
 

@@ -9,7 +9,7 @@ from scipy.special import bdtrc
 from torch import Tensor
 
 from robustvit.data.image_set import ImageSet
-from robustvit.data.label_spaces import imagenet_classes, is_placeholder
+from robustvit.data.label_spaces import class_order, imagenet_classes, is_placeholder
 from robustvit.data.preprocessing import LARGEST_SMALL_IMAGE, Preprocessing
 from robustvit.data.stream import chunks
 from robustvit.devices import is_out_of_memory
@@ -23,7 +23,7 @@ from robustvit.models.classifier import Classifier
 from robustvit.results.statistics import interval
 
 MOST_IMAGES = 256
-# The checks go on to more images only while another reading is this many images ahead.
+# The checks go on to more images only while an alternative gets this many more right.
 SAMPLE_SIZES, MIN_LEAD = (64, 256, 1024), 3
 IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 CIFAR = ((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.201))
@@ -32,6 +32,7 @@ MNIST = ((0.1307,), (0.3081,))
 FOR_ANY_IMAGES = (((0.0,), (1.0,)), ((0.5,), (1.0,)), ((0.5,), (0.5,)), ((0.0,), (1 / 255,)))
 # For an image that is unreadable, or whose outputs are not finite.
 NO_CLASS = -1
+MODEL_LIBRARIES = ("timm.models.", "torchvision.models.")
 
 
 def check_assumptions(
@@ -54,16 +55,17 @@ def better_reading(runner: Runner, images: ImageSet, available: ImageSet) -> str
     if not images.labelled or images.adversarial:
         return None
     model, rivals = runner.model, list(_other_inputs(runner, images))
-    order_is_open = is_placeholder(runner.all_classes) and model.trainer is None
+    order = class_order(images, runner.all_classes, model.origin("classes"), model.trainer)
+    order_is_open = is_placeholder(runner.all_classes) and order.origin != "read"
     if not (rivals or order_is_open):
         return None
     if len(available) > len(images) < SAMPLE_SIZES[-1]:
         images = available.sample(SAMPLE_SIZES[-1], seed=0)
-    ours, order = _Predictions(runner, model, images), images.spread_order(seed=0)
+    ours, spread = _Predictions(runner, model, images), images.spread_order(seed=0)
     others = [_Predictions(runner, rival, images) for rival in rivals]
     names = dict(zip(ours.labels.tolist(), images.labels, strict=True))
     for count in SAMPLE_SIZES:
-        rows = order[:count][ours.classes(order[:count]) != NO_CLASS]
+        rows = spread[:count][ours.classes(spread[:count]) != NO_CLASS]
         predicted, labels, correct = ours.classes(rows), ours.labels[rows], ours.correct(rows)
         if _lacks_its_normalisation(runner) and correct > 0.2 * len(rows):
             return (
@@ -81,9 +83,9 @@ def better_reading(runner: Runner, images: ImageSet, available: ImageSet) -> str
         if order_is_open and (found := better_order(predicted, labels, names, len(runner.classes))):
             better.append(found)
         if better:
-            return "{} gets {} of {} clean images right, but {} {}".format(
-                model.name, correct, len(rows), *max(better)
-            )
+            most, advice = max(better)
+            figure = f"{correct} of {len(rows)} clean images right"
+            return f"{model.name} gets {figure}, but {most} {advice}"
         if not (others or order_is_open):
             break
     return None
@@ -145,10 +147,7 @@ def _is_ahead(other: _Predictions, ours: _Predictions, rows: np.ndarray) -> bool
 
 def _is_clearly_better(other: _Predictions, ours: _Predictions, rows: np.ndarray) -> bool:
     is_right = ours.are_right(rows)
-    wins, losses = (
-        other.correct(rows[~is_right]),
-        int(is_right.sum()) - other.correct(rows[is_right]),
-    )
+    wins, losses = other.correct(rows[~is_right]), int((~other.are_right(rows[is_right])).sum())
     # A module is meant to take [0,1] pixels, and more contrast helps a little on any dim ones.
     least = (~is_right).sum() / 4 if ours.model.is_plain_module else 0
     return is_clear(wins, losses) and wins - losses >= least
@@ -177,9 +176,7 @@ def _other_inputs(runner: Runner, images: ImageSet) -> Iterator[Classifier]:
 def _lacks_its_normalisation(runner: Runner) -> bool:
     """timm's and torchvision's weights all expect one, though they often do well enough without."""
     model = runner.model
-    is_from_library = type(model.network).__module__.startswith(
-        ("timm.models.", "torchvision.models.")
-    )
+    is_from_library = type(model.network).__module__.startswith(MODEL_LIBRARIES)
     is_bare = model.is_plain_module and is_from_library and not runner.profile.normalises
     return is_bare and model.origin("std") == "assumed" and runner.all_classes == imagenet_classes()
 
@@ -196,10 +193,8 @@ def at_chance(runner: Runner, images: ImageSet) -> str | None:
     """Looks at ever more images, and stops looking as soon as the model is clearly better."""
     if not images.labelled:
         return None
-    ours, order = (
-        _Predictions(runner, runner.model, images),
-        images.spread_order(seed=0)[:MOST_IMAGES],
-    )
+    ours = _Predictions(runner, runner.model, images)
+    order = images.spread_order(seed=0)[:MOST_IMAGES]
     chance = 1 / len(runner.classes)
     seen = correct = 0
     while seen < len(order):

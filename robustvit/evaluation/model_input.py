@@ -49,11 +49,9 @@ def fitted_to_images(
     sizes = [size, default.size] if is_prepared or is_small else [default.size, size]
     choices = []
     for each in sizes if model.origin("size") == "assumed" else [default.size]:
-        depths = (
-            [channels, default.channels]
-            if each is size or is_prepared
-            else [default.channels, channels]
-        )
+        depths = [channels, default.channels]
+        if each is not size and not is_prepared:  # grey photographs are usually shown as RGB
+            depths.reverse()
         for depth in depths if model.origin("channels") == "assumed" else [default.channels]:
             with suppress(RobustvitError):  # a stated mean may need three channels
                 choices.append(model.variant({"size": each, "channels": depth}))

@@ -70,7 +70,11 @@ def unseen(
     """Without those that a target knows, and without copies of the data's own `training` images."""
     for target in targets:
         known = KnownImages.seen_in_training(target.training_data)
-        is_seen = known.among(images) | _not_held_out(images, source, target, known)
+        is_withheld = _not_held_out(images, source, target, known)
+        is_seen = known.among(images) | is_withheld
+        if is_withheld.any() and len(known.contents) and not len(known.pixels):
+            # A checkpoint of format 1 may have trained on copies of its held-out images.
+            is_seen |= byte_copies(images, images.subset(np.flatnonzero(is_withheld)))
         images = _without_seen(images, is_seen, target.name)
     if training is None:
         return images

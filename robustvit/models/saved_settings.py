@@ -48,9 +48,9 @@ def saved_settings(content: Mapping[str, Any], has_jigsaw_head: bool) -> SavedSe
     sections = [args, *_sections(content.get("hyper_parameters"), MOST_NESTING)]
     is_deit = has_jigsaw_head or "repeated_aug" in args
     is_timm = "aa" in args and not is_deit
-    trainer: Trainer | None = (
-        "timm" if is_timm else "torchvision" if "val_crop_size" in args else None
-    )
+    trainer: Trainer | None = "torchvision" if "val_crop_size" in args else None
+    if is_timm and not args.get("dataset"):  # any other reader has an order of its own
+        trainer = "timm"
 
     keys = ("model", "arch", "model_name", "backbone")
     typed = (*(_plain(s.get(key)) for s in sections for key in keys), content.get("arch"))

@@ -90,10 +90,8 @@ class TrainingData:
         }
         if self.test.split == HELD_OUT:
             record["held_out"] = list(self.test.names)
-        return (
-            record
-            | reduce(or_, self.inherited, KnownImages.of(self.train, self.validation)).as_record()
-        )
+        seen = reduce(or_, self.inherited, KnownImages.of(self.train, self.validation))
+        return record | seen.as_record()
 
     def checked_classes(self) -> tuple[str, ...]:
         classes, name = self.train.classes, self.train.source

@@ -53,6 +53,17 @@ def test_our_own_hold_out_keeps_an_image_and_its_copies_together():
     assert scored("ckpt.pt", None) == test
 
 
+def test_a_checkpoint_of_format_1_is_not_scored_on_copies_of_what_it_trained_on():
+    folder = digit_folders(Path("d"), range(150))
+    robustvit.train("d", **BRIEFLY)
+    content = torch.load("ckpt.pt", weights_only=True) | {"format_version": 1}
+    del content["data"]["seen_pixels"], content["data"]["seen_paths"]
+    torch.save(content, "old.pt")
+    leaked, *others = content["data"]["held_out"]
+    shutil.copy(folder / leaked, (folder / leaked).with_stem("999"))
+    assert scored("old.pt", None) == numbers(others)
+
+
 def test_a_val_folder_that_repeats_test_does_not_choose_the_checkpoint():
     digit_folders(Path("d/train"), range(100))
     shutil.copytree(digit_folders(Path("d/test"), range(100, 130)), "d/val")
