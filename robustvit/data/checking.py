@@ -20,7 +20,7 @@ from robustvit.files import cache_folder, digest, write_text
 
 MOST_NAMED = 20
 BLOCK = 256
-# An image's content hash, channels, height, width and pixel hash.
+# An image's content hash, channels, height, width and, if asked for, pixel hash.
 Findings = tuple[int, ...]
 
 
@@ -66,7 +66,8 @@ def checked(
             return _header_findings(index, raw)
         name = images.names[index]
         picture = raw if isinstance(raw, Tensor) else decode(raw, name, draft=not with_pixels)
-        return *_header_findings(index, raw)[:-1], pixel_hash(picture) if with_pixels else 0
+        found = _header_findings(index, raw)
+        return (*found, pixel_hash(picture)) if with_pixels else found
 
     if not (examine or with_pixels) and rank_and_world()[1] > 1:
         found = _checked_among_ranks(images, check)
@@ -88,7 +89,7 @@ def checked(
 
 
 def _header_findings(index: int, raw: Raw) -> Findings:
-    return content_hash(raw), *stored_shape(raw), 0
+    return content_hash(raw), *stored_shape(raw)
 
 
 def _checked_among_ranks(

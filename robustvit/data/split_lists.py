@@ -33,11 +33,12 @@ def listed_splits(images: ImageSet, folder: Path) -> Splits:
     index, place = ImageIndex(images.names), {name: at for at, name in enumerate(images.names)}
     found: dict[str, list[ImageSet]] = defaultdict(list)
     for split, path, entries in lists:
-        matches = [names[0] for entry in entries if len(names := _named_by(entry, index)) == 1]
+        named = [_named_by(entry, index) for entry in entries]
+        matches = [names[0] for names in named if len(names) == 1]
         rows = {place[name] for name in matches}
         if 2 * len(matches) > len(entries) and len(rows) < len(images):
             part = replace(images.subset(rows), split=split)
-            if absent := sum(not _named_by(entry, index) for entry in entries[1:]):  # past a header
+            if absent := sum(not names for names in named[1:]):  # past a header
                 part = part.noting(f"Left out: {absent:,} entries of {path.name} with no image.")
             found[split].append(part.knowing(Fact(f"divided by {path.name}", "read")))
     whole_training = found.pop("trainval", [])

@@ -129,7 +129,7 @@ def check_large_batch(model: Classifier, found: Probe, size: int) -> None:
     if found.profile.is_stock or found.draws > 1 or size <= 2:
         return
     _, pale, dark = fixed_images(model, found.image.device)
-    batch = torch.cat([found.image, *[pale, dark] * size])[: min(size, MAX_PROBED_BATCH)]
+    batch = torch.cat([found.image, *[pale, dark] * size][: min(size, MAX_PROBED_BATCH)])
     try:
         output = seeded_pass(model, batch)[:1]
     except (RuntimeError, MemoryError) as error:

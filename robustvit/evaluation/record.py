@@ -141,12 +141,15 @@ def _describe_cell(cell: Cell) -> CellRecord:
     )
 
 
+def _count_of_input_size(runner: Runner, images: ImageSet) -> int:
+    assert images.shapes is not None
+    return int((images.shapes[:, 1:] == runner.model.preprocessing.size).all(1).sum())
+
+
 def input_text(runner: Runner, images: ImageSet) -> str:
     """What is done to these images for this model, with the origin of each setting."""
-    assert images.shapes is not None
     model = runner.model
-    fitting = int((images.shapes[:, 1:] == model.preprocessing.size).all(1).sum())
-    facts = model.input_facts(fitting, len(images))
+    facts = model.input_facts(_count_of_input_size(runner, images), len(images))
     if images.labelled:
         origin = model.origin("classes")
         facts.append(class_order(images, runner.all_classes, origin, model.trainer))
@@ -219,8 +222,7 @@ def _notes(
 def model_notes(runner: Runner, images: ImageSet) -> list[str]:
     name, model = runner.model.name, runner.model
     notes = [*model.notes, *_restriction_notes(runner, images)]
-    assert images.shapes is not None
-    is_spared = (images.shapes[:, 1:] == model.preprocessing.size).all()
+    is_spared = _count_of_input_size(runner, images) == len(images)
     if is_spared and model.origin("crop_pct") == "stated" and model.preprocessing.crop_pct != 1:
         notes.append(f"No crop was applied for {name}: the images already have its input size.")
     if model.hidden_parts:

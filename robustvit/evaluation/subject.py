@@ -23,10 +23,10 @@ def choose_images(
     images = source.open(split, needs_labels)
     if images.split == "train":
         return images.noting("These are the images of the training split.")
-    training = source.training_images()
+    training = None if split == "all" else source.training_images()
     if split is None:
         return unseen(images, source, targets, training)
-    if split == "all" or training is None or not (copies := byte_copies(images, training).sum()):
+    if training is None or not (copies := byte_copies(images, training).sum()):
         return images
     return images.noting(f"{copies:,} of the {split} images are copies of training images.")
 
@@ -46,10 +46,11 @@ def checked_sample(
         images = checked(available.sample(count, seed), skip_unreadable, with_pixels=has_pixels)
         if not has_pixels or split is not None or images.split == "train":
             return images
-        is_seen = np.any([each.among(images) for each in known], axis=0)
+        seen_by = [each.among(images) for each in known]
+        is_seen = np.any(seen_by, axis=0)
         has_enough = not is_seen.any() or (~is_seen).sum() >= (limit or 0)
         if has_enough or not count or count >= len(available):
-            names = (t.name for t, k in zip(targets, known, strict=True) if k.among(images).any())
+            names = (t.name for t, seen in zip(targets, seen_by, strict=True) if seen.any())
             return _without_seen(images, is_seen, " or ".join(names)).sample(limit, seed)
         count *= 2
 
