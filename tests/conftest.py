@@ -26,7 +26,14 @@ def pytest_runtest_setup(item):
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ROBUSTVIT_CACHE", str(tmp_path / ".cache"))
-    monkeypatch.setenv("PYTHONPATH", f"{TESTS}{os.pathsep}{TESTS.parent}")
+    monkeypatch.setenv("PYTHONPATH", f"{TESTS}{os.pathsep}{TESTS.parent}", prepend=os.pathsep)
+
+
+@pytest.fixture(autouse=True)
+def gpu_only_if_marked(request, monkeypatch):
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 @pytest.fixture
@@ -82,7 +89,13 @@ def launch():
     def start(line, ranks=1, **variables):
         torchrun = f"-m torch.distributed.run --standalone --nproc-per-node {ranks}".split()
         arguments = [sys.executable, *(torchrun if ranks > 1 else []), "-m", "robustvit"]
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""} | variables
+        environment = (
+            os.environ
+            | {
+                "OMP_NUM_THREADS": "1",
+            }
+            | variables
+        )
         process = subprocess.Popen(
             arguments + line.split(),
             env=environment,
@@ -127,7 +140,7 @@ def fork():
     started = []
 
     def start(line, *preparations, log="log", **variables):
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | variables
+        environment = os.environ | variables
         arguments = (line.split(), environment, log, preparations)
         started.append(context.Process(target=processes.run, args=arguments))
         started[-1].start()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import cache
 from itertools import count
 from typing import Any
 from weakref import WeakSet
@@ -20,17 +21,25 @@ STEPS_BEFORE_RECORDING = 8
 _recorded: WeakSet[Any] = WeakSet()
 
 
+@cache
+def _side_stream(device: int) -> Any:
+    return torch.cuda.Stream(device)
+
+
 def _record(step: Callable[[], None]) -> Any:
     """A graph of the step, which is not run yet. None if it cannot be recorded."""
     # Graphs run one at a time and leave nothing behind, so they can share memory.
     graph, other = torch.cuda.CUDAGraph(), next(iter(_recorded), None)
+    # Not `torch.cuda.graph`, which first hands all cached memory back to the driver.
+    side, main = _side_stream(torch.cuda.current_device()), torch.cuda.current_stream()
+    side.wait_stream(main)
     try:
-        with (
-            torch.cuda.stream(torch.cuda.current_stream()),  # a failed recording keeps its own
-            # Another thread may be pinning the next images meanwhile.
-            torch.cuda.graph(graph, other and other.pool(), capture_error_mode="thread_local"),
-        ):
-            step()
+        with torch.cuda.stream(side):
+            graph.capture_begin(other and other.pool(), capture_error_mode="thread_local")
+            try:
+                step()
+            finally:
+                graph.capture_end()
     except Exception:  # some of timm's networks copy from the host in every pass
         log.debug("A step cannot be recorded as a CUDA graph.", exc_info=True)
         return None

@@ -62,7 +62,7 @@ class Layers(TorchFunctionMode):
         if not (is_plain and tiles and pair(stride) == (height, width) and height > 1):
             return F.conv2d(input, weight, bias, *window)
         # The input's gradient through such a convolution is slow in cuDNN and oneDNN alike.
-        patches = input.unflatten(3, (-1, width)).unflatten(2, (-1, height))
+        patches = input.reshape(*input.shape[:2], -1, height, input.shape[3] // width, width)
         patches = patches.permute(0, 2, 4, 1, 3, 5).flatten(3)
         y = F.linear(patches, weight.flatten(1), bias).permute(0, 3, 1, 2)
         # A user's own code may count on torch's layout.

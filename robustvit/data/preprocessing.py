@@ -18,6 +18,13 @@ from robustvit.errors import RobustvitError
 LARGEST_SMALL_IMAGE = 64
 
 
+def as_floats(pixels: Tensor) -> Tensor:
+    """In [0,1], from floats or from bytes."""
+    # By a plain number a GPU multiplies with the reciprocal, which differs in the last bit.
+    levels = torch.full((), 255.0, device=pixels.device)
+    return pixels if pixels.is_floating_point() else pixels / levels
+
+
 @dataclass(frozen=True)
 class Preprocessing:
     size: tuple[int, ...] = (224, 224)
@@ -64,6 +71,10 @@ class Preprocessing:
 
     def pixels(self, raw: Raw, name: str) -> Tensor:
         """C×H×W floats in [0,1]. An image of the right size is left as it is."""
+        return as_floats(self.fitted(raw, name))
+
+    def fitted(self, raw: Raw, name: str) -> Tensor:
+        """Like `pixels`, but a picture stays in bytes, which are a quarter of the size."""
         if isinstance(raw, Tensor):
             if raw.shape[0] != self.channels:
                 problem = f"has {raw.shape[0]} channels, but the model takes {self.channels}"
@@ -72,7 +83,7 @@ class Preprocessing:
         picture = decode(raw, name).convert("L" if self.channels == 1 else "RGB")
         if picture.size[::-1] != self.size:
             picture = self._resize_and_crop(picture)
-        return pil_to_tensor(picture).to(torch.float32) / 255
+        return pil_to_tensor(picture)
 
     @property
     def texts(self) -> tuple[str, str, str]:

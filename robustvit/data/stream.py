@@ -1,7 +1,8 @@
 """Read many images without holding them all."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import TypeVar
 
 import numpy as np
@@ -10,7 +11,8 @@ from PIL import Image
 from torch import Tensor
 
 from robustvit.data.image_set import ImageSet, Raw, Unreadable
-from robustvit.data.preprocessing import Preprocessing
+from robustvit.data.preprocessing import Preprocessing, as_floats
+from robustvit.data.workers import in_processes, workers_for
 from robustvit.devices import usable_cores
 
 T = TypeVar("T")
@@ -23,7 +25,7 @@ SAMPLE = 8
 def each_image(
     images: ImageSet, work: Callable[[int, Raw], T], indices: Sequence[int]
 ) -> Iterator[T | Unreadable]:
-    """`work(index, what is stored there)` for each index, in threads if the images are large."""
+    """`work(index, what is stored there)` for each index, in parallel where that pays."""
     sizes: list[int] = []
 
     def read(index: int) -> Raw | Unreadable:
@@ -37,7 +39,11 @@ def each_image(
         return raw if isinstance(raw, Unreadable) else _attempt(work, index, raw)
 
     yield from map(finish, indices[:SAMPLE])
-    if sum(sizes) < SAMPLE * LEAST_BYTES_FOR_THREADS:
+    are_large = sum(sizes) >= SAMPLE * LEAST_BYTES_FOR_THREADS
+    if images.thread_safe and (workers := workers_for(len(indices), are_large)):
+        yield from in_processes(finish, indices[SAMPLE:], workers)
+        return
+    if not are_large:
         yield from map(finish, indices[SAMPLE:])
         return
     with ThreadPoolExecutor(min(usable_cores(), 12)) as pool:
@@ -60,49 +66,39 @@ def _size(raw: Raw) -> int:
     return len(raw) if isinstance(raw, bytes) else raw.nbytes
 
 
-def _load(
-    images: ImageSet,
-    indices: np.ndarray,
+def _fitted(
+    images: ImageSet, indices: np.ndarray, preprocessing: Preprocessing
+) -> Iterator[tuple[int, np.ndarray | Unreadable]]:
+    def fit(index: int, raw: Raw) -> np.ndarray:
+        return preprocessing.fitted(raw, images.names[index]).numpy()
+
+    return zip(indices.tolist(), each_image(images, fit, indices.tolist()), strict=True)
+
+
+def _stacked(
+    fitted: Iterable[tuple[int, np.ndarray | Unreadable]],
     preprocessing: Preprocessing,
     passed_over: list[Unreadable] | None,
 ) -> tuple[np.ndarray, Tensor]:
-    pixels = torch.empty(len(indices), preprocessing.channels, *preprocessing.size)
-    rows = pixels.numpy()  # numpy copies without waking torch's threads
-
-    def prepare(index: int, raw: Raw) -> Tensor:
-        return preprocessing.pixels(raw, images.names[index])
-
-    loaded: list[int] = []
-    for index, image in zip(indices, each_image(images, prepare, indices.tolist()), strict=True):
+    """In bytes, unless an image is stored as floats. numpy copies without torch's threads."""
+    loaded, rows = [], []
+    for index, image in fitted:
         if not isinstance(image, Unreadable):
-            rows[len(loaded)] = image.numpy()
             loaded.append(index)
+            rows.append(image)
         elif passed_over is None:
             raise image
         else:
             passed_over.append(image)
-    return np.array(loaded, dtype=np.int64), pixels[: len(loaded)]
+    if any(row.dtype != np.uint8 for row in rows):
+        rows = [as_floats(torch.from_numpy(row)).float().numpy() for row in rows]
+    shape = (len(rows), preprocessing.channels, *preprocessing.size)
+    pixels = np.array(rows, dtype=None if rows else np.uint8).reshape(shape)
+    return np.array(loaded, dtype=np.int64), torch.from_numpy(pixels)
 
 
 def load_pixels(images: ImageSet, indices: np.ndarray, preprocessing: Preprocessing) -> Tensor:
-    return _load(images, indices, preprocessing, None)[1]
-
-
-def as_bytes(pixels: Tensor) -> Tensor:
-    """A quarter of the size, if every value is one of a picture's 256 levels."""
-    levels = torch.empty_like(pixels, dtype=torch.uint8)
-    for floats, rounded in zip(pixels.numpy(), levels.numpy(), strict=True):
-        rounded[...] = floats * 255 + 0.5
-        if not np.array_equal(rounded / np.float32(255), floats):
-            return pixels
-    return levels
-
-
-def uploaded(pixels: Tensor, device: torch.device) -> Tensor:
-    """Floats in [0,1] on `device`, from floats or from bytes."""
-    pixels = pixels.to(device, non_blocking=True)
-    # By a plain number a GPU multiplies with the reciprocal, which differs in the last bit.
-    return pixels if pixels.is_floating_point() else pixels / torch.full((), 255.0, device=device)
+    return as_floats(_stacked(_fitted(images, indices, preprocessing), preprocessing, None)[1])
 
 
 def chunks(
@@ -116,21 +112,17 @@ def chunks(
     """Indices and pixels, `size` at a time. The next chunk is decoded while this one is used.
 
     An unreadable image is an error, unless there is a list `passed_over` to note it in.
-    Pixels that are meant for a GPU `device` have to go through `uploaded`.
+    Pixels that are meant for a GPU `device` may be bytes, and go through `as_floats` there.
     """
+    fitted = _fitted(images, indices, preprocessing)
 
-    def load(part: np.ndarray) -> tuple[np.ndarray, Tensor]:
-        loaded, pixels = _load(images, part, preprocessing, passed_over)
-        if device is None or device.type != "cuda":
-            return loaded, pixels
-        with torch.cuda.device(device):  # a new thread starts on the first GPU
-            return loaded, as_bytes(pixels).pin_memory()
+    def load() -> tuple[np.ndarray, Tensor]:
+        loaded, pixels = _stacked(islice(fitted, size), preprocessing, passed_over)
+        return loaded, pixels if device and device.type == "cuda" else as_floats(pixels)
 
-    parts = [indices[start : start + size] for start in range(0, len(indices), size)]
     with ThreadPoolExecutor(1) as pool:
-        ahead = [pool.submit(load, part) for part in parts[:1]]
-        for number in range(1, len(parts) + 1):
-            chunk = ahead.pop().result()
-            if number < len(parts):
-                ahead.append(pool.submit(load, parts[number]))
+        ahead = None
+        for start in range(0, len(indices), size):
+            chunk = ahead.result() if ahead else load()
+            ahead = pool.submit(load) if start + size < len(indices) else None
             yield chunk

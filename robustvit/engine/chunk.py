@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from robustvit.attacks.randomness import key_of
-from robustvit.data.stream import uploaded
+from robustvit.data.preprocessing import as_floats
 from robustvit.engine.crafted import image_keys
 from robustvit.engine.jobs import Seen, Work
 from robustvit.engine.rows import clean_pass
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Chunk:
     def __init__(self, run: "Run", group: Group, index: np.ndarray, pixels: Tensor) -> None:
         self.run, self.group, self.index, self.pixels = run, group, index, pixels
-        self.clean = uploaded(pixels, group.targets[0].device)
+        self.clean = as_floats(pixels.to(group.targets[0].device))
         keys = [key_of(run.seed, run.images.names[at]) for at in index]
         self.key = torch.tensor(keys, device=self.clean.device)
         self.tasks = [task for task in group.tasks if len(self.pending(task))]

@@ -11,21 +11,16 @@ from robustvit.engine.runner import Runner
 from robustvit.engine.search import is_reduced
 from robustvit.progress import duration
 
-# Compiling takes minutes and saves a part of the time, so shorter runs would lose by it.
-LEAST_SECONDS_FOR_COMPILING = 300
+# Compiling takes about a minute and saves a part of the time, so shorter runs would lose by it.
+MIN_FLOPS_FOR_COMPILING = 4e16
 
 
 def repays_compiling(run: Run) -> bool:
-    if run.targets[0].device.type != "cuda":
-        return False
-    # Each task is timed on the model that does its work, which for transfer is the surrogate.
-    cost = cache(seconds_per_pass)
-    seconds = sum(
-        count * task.weight * cost(task.source, is_reduced(task.job.attack, task.source), False)
-        for task in run.tasks
-        if (count := run.pending(task).sum())
+    # Each task counts on the model that does its work, which for transfer is the surrogate.
+    flops = sum(
+        run.pending(task).sum() * task.weight * task.source.profile.flops for task in run.tasks
     )
-    return seconds >= LEAST_SECONDS_FOR_COMPILING
+    return run.targets[0].device.type == "cuda" and flops >= MIN_FLOPS_FOR_COMPILING
 
 
 def seconds_per_pass(runner: Runner, reduced: bool, gradient: bool) -> float:

@@ -11,6 +11,9 @@ from robustvit.engine.runner import Runner
 from robustvit.engine.slots import Slots
 from robustvit.engine.transitions import Transitions
 
+# For a batch. A larger one keeps a GPU busy for longer than the host takes to launch its kernels.
+MAX_FLOPS_FOR_REPLAYING = 2.5e12
+
 
 class Scheduler:
     """Runs one stepper, in reduced precision if `reduced`. `to_the_end` is for transfer."""
@@ -21,6 +24,11 @@ class Scheduler:
         self.backend, self.size = self.chosen.backend, runner.slots(reduced, attack.uses_gradient)
         self.transitions = Transitions(attack, to_the_end, self.backend.is_reduced)
         self._twin = self.transitions.for_compiling(runner.device) if runner.compiles else None
+
+    @property
+    def _replayable_rows(self) -> float:
+        profile = self.runner.profile
+        return MAX_FLOPS_FOR_REPLAYING / max(profile.flops, 1) if profile.is_stock else 0
 
     def run(self, rows: Rows) -> Iterator[Found]:
         transitions = self.transitions
@@ -73,7 +81,7 @@ class Scheduler:
         started = 0
         while started < count and len(lanes) < self.backend.lanes:
             state = admit(slice(started, started := min(started + self.size, count)))
-            lanes.append(Slots(state, self.backend, self.advance, self.runner.profile.is_stock))
+            lanes.append(Slots(state, self.backend, self.advance, self._replayable_rows))
             lanes[-1].step(self.attack.uses_gradient and moves)
         while lanes:
             slots = lanes.pop(0)

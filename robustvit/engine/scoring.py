@@ -8,7 +8,8 @@ from torch import Tensor
 
 from robustvit.attacks.losses import margin
 from robustvit.data.image_set import ImageSet
-from robustvit.data.stream import chunks, uploaded
+from robustvit.data.preprocessing import as_floats
+from robustvit.data.stream import chunks
 from robustvit.engine.precision import is_sampled, lead
 from robustvit.engine.rows import Found, Rows, is_correct, is_usable
 from robustvit.engine.runner import Runner
@@ -25,7 +26,8 @@ def top1_and_top5(
     everything = np.arange(len(images))
     geometry, device = runner.model.preprocessing, runner.device
     for rows, x in chunks(images, everything, geometry, 4 * runner.batch_size, device=device):
-        logits, label = runner.verdicts(uploaded(x, device)).cpu(), torch.from_numpy(labels[rows])
+        logits = runner.verdicts(as_floats(x.to(device))).cpu()
+        label = torch.from_numpy(labels[rows])
         best = logits.topk(min(5, logits.shape[1])).indices
         first += int(is_correct(logits, label).sum())
         among_five += int(((best == label[:, None]).any(1) & is_usable(logits)).sum())

@@ -12,12 +12,19 @@ from robustvit.backends.base import Backend
 
 
 class Slots:
-    """`advance(state, with_gradient)` gives the state after one step, and changes nothing."""
+    """`advance(state, with_gradient)` gives the state after one step, and changes nothing.
+
+    The steps of a batch of at most `replayable_rows` may be recorded and replayed.
+    """
 
     def __init__(
-        self, state: State, backend: Backend, advance: Callable[[State, bool], State], replay: bool
+        self,
+        state: State,
+        backend: Backend,
+        advance: Callable[[State, bool], State],
+        replayable_rows: float,
     ) -> None:
-        self.backend, self._advance, self._replay = backend, advance, replay
+        self.backend, self._advance, self._replayable_rows = backend, advance, replayable_rows
         self._hold(
             {
                 name: value.clone(memory_format=torch.contiguous_format)
@@ -56,7 +63,8 @@ class Slots:
     def step(self, with_gradient: bool) -> None:
         if with_gradient not in self._steps:
             step = partial(_step_in_place, self.state, self._advance, with_gradient)
-            self._steps[with_gradient] = self.backend.replayed(step) if self._replay else step
+            replays = len(self.live) <= self._replayable_rows
+            self._steps[with_gradient] = self.backend.replayed(step) if replays else step
         self._steps[with_gradient]()
         state = self.state
         flags = [state["finished"], state["doubted"], state["age"] < state["last_age"]]

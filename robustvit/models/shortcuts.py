@@ -113,7 +113,8 @@ def _class_token_through(block: Any, tokens: Tensor) -> Tensor:
     through the keys' weights, and the values' weights are applied after the tokens are averaged.
     """
     attention, normed = block.attn, block.norm1(tokens)
-    to_query, to_key, to_value = attention.qkv.weight.unflatten(0, (3, attention.num_heads, -1))
+    weight = attention.qkv.weight
+    to_query, to_key, to_value = weight.view(3, attention.num_heads, -1, weight.shape[1])
     query = torch.einsum("bd,hed->bhe", normed[:, 0], to_query)
     query_bias, value_bias = 0, 0
     if attention.qkv.bias is not None:  # the keys' bias cancels in the softmax

@@ -54,14 +54,15 @@ def inherit(network: Any, classes: tuple[str, ...], donor: Checkpoint) -> None:
     prefix = next(name for name, part in network.named_modules() if part is head) + "."
     weights = {key: value for key, value in donor.model.items() if not key.startswith(prefix)}
     weights = with_resized_positions(weights, network, donor)
-    if isinstance(network, SwinTransformer):  # a small input shrinks its windows' bias tables
-        weights = checkpoint_filter_fn(weights, network)
     row_of = {name: row for row, name in enumerate(donor.classes)}
     known = [at for at, name in enumerate(classes) if name in row_of]
     for key, fresh in head.state_dict().items():
         rows = weights[prefix + key] = fresh.clone()
         if known:
             rows[known] = donor.model[prefix + key][[row_of[classes[at]] for at in known]]
+    # A small input shrinks a Swin's bias tables. Some timm releases know its layout by the head.
+    if isinstance(network, SwinTransformer):
+        weights = checkpoint_filter_fn(weights, network)
     load_weights(network, weights, "the starting weights")
     log.info(
         "The starting weights know %d of the %d classes; the rest start anew.",

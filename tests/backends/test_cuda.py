@@ -33,8 +33,7 @@ from robustvit.attacks.smallest import Smallest
 from robustvit.attacks.square import Square
 from robustvit.attacks.targeted import TargetedMI
 from robustvit.backends.cuda import Cuda
-from robustvit.data.preprocessing import Preprocessing
-from robustvit.data.stream import as_bytes, uploaded
+from robustvit.data.preprocessing import Preprocessing, as_floats
 from robustvit.devices import fp32_products
 from robustvit.engine.rows import clean_pass, regrouped
 from robustvit.engine.runner import Runner
@@ -285,8 +284,8 @@ def test_recorded_graphs_find_what_eager_steps_find(monkeypatch, attack, precisi
 
 @pytest.mark.gpu
 def test_bytes_become_the_same_floats_on_a_gpu():
-    floats = torch.arange(256.0).view(1, 1, 16, 16) / 255
-    assert torch.equal(uploaded(as_bytes(floats).pin_memory(), torch.device("cuda")).cpu(), floats)
+    levels = torch.arange(256, dtype=torch.uint8, device="cuda")
+    assert torch.equal(as_floats(levels).cpu(), torch.arange(256.0) / 255)
 
 
 @pytest.mark.gpu

@@ -1,20 +1,23 @@
 """Which threads and ranks read the images, and what goes to a GPU."""
 
+import os
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import Subset
+from torch.utils.data import Subset, TensorDataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
-from toys import CPU, picture
+from toys import picture
 
 from robustvit import RobustvitError
-from robustvit.data import checking
+from robustvit.data import checking, workers
+from robustvit.data.preprocessing import Preprocessing
 from robustvit.data.sources import Source
-from robustvit.data.stream import as_bytes, each_image, uploaded
+from robustvit.data.stream import chunks, each_image
 
 
 def photographs(first_size=(128, 128), count=20):
@@ -62,11 +65,48 @@ def test_an_image_folder_is_read_in_threads_only_with_plain_transforms(step, is_
     assert (images.thread_safe, images.targets.tolist()) == (is_safe, [1, 0, 0])
 
 
-def test_pictures_travel_as_bytes_and_other_pixels_as_they_are():
-    levels = torch.arange(256.0).view(1, 1, 16, 16) / 255
-    assert as_bytes(levels).dtype == torch.uint8
-    for pixels in (levels, torch.cat([levels, levels * 0.999])):
-        assert torch.equal(uploaded(as_bytes(pixels), CPU), pixels)
+def test_pictures_travel_to_a_gpu_as_bytes_and_other_pixels_as_they_are():
+    shape, gpu, rows = Preprocessing((128, 128)), torch.device("cuda"), np.arange(20)
+    images = Source(photographs()).open()
+    ((_, levels),) = chunks(images, rows, shape, 20, device=gpu)
+    stored = np.stack([Image.open(Path("d", name)) for name in images.names])
+    assert np.array_equal(levels.permute(0, 2, 3, 1), stored)
+    dim = TensorDataset(levels / 255.5, torch.arange(20) % 2)
+    ((_, floats),) = chunks(Source(dim).open(), rows, shape, 20, device=gpu)
+    assert torch.equal(floats, dim.tensors[0])
+
+
+@pytest.fixture
+def many_cores(monkeypatch):
+    monkeypatch.setattr(workers, "usable_cores", lambda: 4)
+    monkeypatch.setattr(workers, "MIN_IMAGES_A_WORKER", 2)
+    monkeypatch.setattr(workers, "BLOCK", 3)
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_processes_give_the_same_chunks_and_pass_over_the_same_file(request):
+    images, shape = Source(photographs()).open(), Preprocessing((64, 64))
+    Path("d/1/13.png").write_bytes(b"no picture")
+
+    def read():
+        faults = []
+        parts = chunks(images, np.arange(20), shape, 6, faults)
+        return [(rows.tolist(), x.tolist()) for rows, x in parts], list(map(str, faults))
+
+    alone = read()
+    request.getfixturevalue("many_cores")
+    assert len(set(each_image(images, lambda *_: os.getpid(), range(20)))) == 4
+    assert read() == alone and alone[1] == ["1/13.png is not a readable image"]
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_a_refusal_in_a_worker_arrives_as_its_one_line(many_cores):
+    def refuse_late(index, raw):
+        if index == 17:
+            raise RobustvitError("one line")
+
+    with pytest.raises(RobustvitError, match=r"^one line$"):
+        list(each_image(Source(photographs()).open(), refuse_late, range(20)))
 
 
 def test_ranks_share_the_check_and_all_find_a_file_that_was_damaged_since(monkeypatch):
