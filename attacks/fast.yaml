@@ -1,3 +1,3 @@
-description: Nearly AutoAttack's verdict, at a fraction of its cost; --eps changes the budget
+description: The figure to publish, with adaptive attacks where gradients mislead; --eps changes the budget
 cells:
   - {id: "fast-{eps}", attack: fast, eps: 4/255}

@@ -119,14 +119,19 @@ def check_keys(values: Mapping[str, Any], known: Iterable[str], place: str) -> N
             raise RobustvitError(f"{place}: unknown key {key}; {suggestion(key, known)}")
 
 
-def build(kind: type[T], values: Mapping[str, Any], place: str) -> T:
-    """A dataclass from typed-in values. Its `__post_init__` may raise ValueError."""
+def build(
+    kind: type[T], values: Mapping[str, Any], place: str, read_as: Mapping[Any, Any] | None = None
+) -> T:
+    """A dataclass from typed-in values. Its `__post_init__` may raise ValueError.
+
+    `read_as` maps some of its fields' types to those that the values are read as.
+    """
     fields = {field.name: field for field in dataclasses.fields(kind) if field.init}  # type: ignore[arg-type]
     check_keys(values, fields, place)
     for name, field in fields.items():
         if name not in values and field.default is field.default_factory is dataclasses.MISSING:
             raise RobustvitError(f"{place}: {name} is missing")
-    hints = get_type_hints(kind)
+    hints = {key: (read_as or {}).get(hint, hint) for key, hint in get_type_hints(kind).items()}
     # A key with nothing after it, such as `description:`, is YAML for an empty text or list.
     optional = [
         name for name, f in fields.items() if f.default in ("", ()) or f.default_factory is dict

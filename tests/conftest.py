@@ -13,6 +13,7 @@ import torch
 
 import robustvit
 from robustvit.cli import main
+from robustvit.engine.diagnosis import Diagnosis
 
 TESTS = Path(__file__).parent
 
@@ -34,6 +35,12 @@ def gpu_only_if_marked(request, monkeypatch):
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture
+def undiagnosed(monkeypatch):
+    """As if a defence had slipped past the test of its gradient."""
+    monkeypatch.setattr("robustvit.engine.runner.diagnose", lambda *arguments: Diagnosis())
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ import robustvit
 from robustvit.attacks.cw import CW
 from robustvit.attacks.fgsm import FGSM
 from robustvit.attacks.pgd import PGD
+from robustvit.engine.diagnosis import FIRST_LOOK
 from robustvit.engine.rows import FAULTS
 
 # The images on which a model with its own code shows its gradient, so that it is known again.
@@ -54,8 +55,8 @@ def test_fgsm_budgets_share_one_gradient_and_fooled_images_stop():
     model, x, y = linear_problem(32)
     gradient_rows = []
     counted = Then(model, before=lambda x: (gradient_rows.append(len(x) * x.requires_grad), x)[1])
-    robustvit.evaluate(counted, TensorDataset(x, y), only="fgsm*")
-    assert sum(gradient_rows) == 32 + PROBES
+    robustvit.evaluate(counted, TensorDataset(x, y), "whitebox", only="fgsm*")
+    assert sum(gradient_rows) == 32 + PROBES + FIRST_LOOK
     found = run_attack(PGD(eps=0.3, steps=50, step_size=0.1), model, x, y)
     assert found.fooled.all() and found.passes.max() < 5
 
@@ -99,17 +100,6 @@ def test_tf32_is_off_during_a_run_and_back_afterwards():
         torch.set_float32_matmul_precision("highest")
 
 
-def test_a_model_that_hides_its_gradient_is_never_called_robust():
-    rounding = Then(hard_model(), before=lambda x: (x * 255).round() / 255)
-    summary = robustvit.evaluate(rounding, digit_dataset(), only="pgd7-4")
-    assert summary.rows[1].correct == 0 and summary.rows[1].errors > 30
-    detached = Then(hard_model(), before=torch.Tensor.detach)
-    assert robustvit.evaluate(detached, digit_dataset(), only="pgd7-4").rows == summary.rows
-    assert robustvit.evaluate(
-        detached, digit_dataset(), "blackbox-query", only="square-50"
-    ).complete
-
-
 def test_nan_outputs_are_never_right():
     x, y = held_out_digits(30)
     x, y = x[y == 0], y[y == 0]  # argmax of NaN is 0
@@ -144,8 +134,10 @@ def test_running_out_of_memory_shrinks_the_batch_and_loses_nothing():
         return x
 
     options = {"eps": 0.15, "batch_size": 16}
-    squeezed = robustvit.evaluate(Then(hard_model(), before=scarce), digit_dataset(150), **options)
-    roomy = robustvit.evaluate(Then(hard_model()), digit_dataset(150), **options)
+    squeezed = robustvit.evaluate(
+        Then(hard_model(), before=scarce), digit_dataset(150), "whitebox", **options
+    )
+    roomy = robustvit.evaluate(Then(hard_model()), digit_dataset(150), "whitebox", **options)
     assert calls[-1] <= 4
     assert verdicts(squeezed.folder) == verdicts(roomy.folder)
 
@@ -160,7 +152,7 @@ def test_cw_reports_the_distance_of_its_successes(tmp_path):
     assert result.median_distance == pytest.approx(float(expected), rel=1e-4)
 
 
-def test_a_query_attack_that_beats_the_white_box_ones_is_pointed_out(tmp_path):
+def test_a_query_attack_that_beats_the_white_box_ones_is_pointed_out(tmp_path, undiagnosed):
     misleading = Then(hard_model(), before=lambda x: 2 * x.detach() - x)
     suite = suite_file(
         tmp_path, "cells: [{attack: apgd, eps: 0.2}, {attack: square, eps: 0.2, queries: 50}]"

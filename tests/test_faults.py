@@ -126,7 +126,9 @@ def test_a_full_disk_stops_in_one_line_and_keeps_what_was_written(command, monke
 
 
 def test_no_damaged_byte_of_a_shard_changes_a_figure():
-    expected = robustvit.evaluate(hard_model(), digit_dataset(), only="fgsm*", eps=0.1, out="run")
+    expected = robustvit.evaluate(
+        hard_model(), digit_dataset(), "whitebox", only="fgsm*", eps=0.1, out="run"
+    )
     (shard,) = Path("run/outcomes").iterdir()
     whole, noticed = shard.read_bytes(), 0
     for at in range(0, len(whole), 7):
@@ -241,7 +243,7 @@ def test_only_outcomes_of_the_same_image_label_and_model_are_reused(tmp_path, ca
     def run(out, model=None, **options):
         target = Then(model or hard_model())
         return robustvit.evaluate(
-            target, data, only="pgd7*", eps=0.15, out=out, **DIGIT_SHAPE | options
+            target, data, "whitebox", only="pgd7*", eps=0.15, out=out, **DIGIT_SHAPE | options
         )
 
     run("first")

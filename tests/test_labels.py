@@ -37,7 +37,9 @@ def flat(tmp_path):
 def test_without_labels_each_target_is_held_to_its_own_predictions(command, flat):
     x = held_out_digits(100)[0]
     models = [Then(hard_model(), before=lambda x, p=power: x**p) for power in (1, 4)]
-    summary = robustvit.evaluate(models, flat, only="fgsm*", eps=0.05, out="run", **DIGIT_SHAPE)
+    summary = robustvit.evaluate(
+        models, flat, "whitebox", only="fgsm*", eps=0.05, out="run", **DIGIT_SHAPE
+    )
     assert (models[0](x).argmax(1) != models[1](x).argmax(1)).any()
     for name, model in zip(("Then-1", "Then-2"), models, strict=True):
         own = model(x).argmax(1)
@@ -78,7 +80,7 @@ def test_eval_stops_when_a_model_is_at_chance_in_an_assumed_order(command, tmp_p
 
 def test_images_saved_without_labels_never_pass_for_labelled_ones(flat):
     options = {"only": "fgsm*", "eps": "26/255", "save_adversarial": "adv"}
-    crafted = robustvit.evaluate(hard_model(), flat, **options, **DIGIT_SHAPE).rows[1]
+    crafted = robustvit.evaluate(hard_model(), flat, "whitebox", **options, **DIGIT_SHAPE).rows[1]
     rescored = robustvit.evaluate(hard_model(), "adv", "clean", **DIGIT_SHAPE)
     assert rescored.rows[0].accuracy == crafted.accuracy < 90
     assert "clean predictions, not true ones" in (rescored.folder / "report.md").read_text()

@@ -35,7 +35,7 @@ def test_settings_reach_only_the_model_that_they_are_for(deit):
     assert torch.allclose(first(X), deit(normalised(X)), atol=1e-5)
     assert torch.equal(second(X[:, :1]), grey(X[:, :1]))
     with pytest.raises(RobustvitError, match="unknown key epsilon"):
-        robustvit.evaluate("a.pth", epsilon=0.1)
+        robustvit.evaluate("a.pth", suite="whitebox", epsilon=0.1)
 
 
 def test_a_surrogate_keeps_its_own_normalisation_and_must_beat_chance():
@@ -133,7 +133,9 @@ def test_a_target_is_never_scored_on_its_training_images_by_default(tmp_path):
 
 
 def test_pretrained_deit_tiny_knows_real_photographs_and_pgd_fools_it(shared_data):
-    summary = robustvit.evaluate("deit-tiny", shared_data / "nips2017", limit=24, only="pgd7-8")
+    summary = robustvit.evaluate(
+        "deit-tiny", shared_data / "nips2017", "whitebox", limit=24, only="pgd7-8"
+    )
     clean, attacked = summary.rows
     assert clean.accuracy > 65 and attacked.accuracy < 5
 

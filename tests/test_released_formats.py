@@ -38,11 +38,12 @@ def test_a_run_folder_in_format_1_opens_whole(command):
     assert [{column: row[column] for column in then[0]} for row in now] == then
 
 
-def test_a_run_folder_in_format_1_resumes_without_computing_anything_again(command):
-    shutil.copytree(RELEASED / "run-1", "run")
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_old_run_folder_resumes_without_computing_anything_again(command, version):
+    shutil.copytree(RELEASED / f"run-{version}", "run")
     shards, results = set(Path("run/outcomes").iterdir()), Path("run/results.csv").read_text()
     line = f"attack --target {RELEASED}/finished-1.pt --data digits --limit 30 --allow-chance"
     assert command(f"{line} --out run --suite {RELEASED}/run-1.yaml")[0] == 0
     assert set(Path("run/outcomes").iterdir()) == shards
     assert Path("run/results.csv").read_text() == results
-    assert json.loads(Path("run/manifest.json").read_text())["format_version"] == 2
+    assert json.loads(Path("run/manifest.json").read_text())["format_version"] == 3

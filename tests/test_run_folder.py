@@ -38,12 +38,17 @@ def counting(passes, stop_after=None):
 def test_an_interrupted_run_says_so_and_continues_where_it_stopped():
     options = {"data": digit_dataset(60), "eps": 0.15, "batch_size": 4}
     whole, first, second = [], [], []
-    robustvit.evaluate(counting(whole), out="whole", **options)
+    robustvit.evaluate(counting(whole), suite="whitebox", out="whole", **options)
     with pytest.raises(KeyboardInterrupt):
-        robustvit.evaluate(counting(first, stop_after=len(whole) * 2 // 3), out="broken", **options)
+        robustvit.evaluate(
+            counting(first, stop_after=len(whole) * 2 // 3),
+            suite="whitebox",
+            out="broken",
+            **options,
+        )
     assert "unfinished" in Path("broken/report.md").read_text()
     assert all(row.accuracy is None for row in Summary([Path("broken")]).rows if row.n < 60)
-    robustvit.evaluate(counting(second), out="broken", **options)
+    robustvit.evaluate(counting(second), suite="whitebox", out="broken", **options)
     assert verdicts(Path("broken")) == verdicts(Path("whole"))
     assert sum(second) < sum(whole) / 2
     assert Path("broken/results.csv").read_text() == Path("whole/results.csv").read_text()
@@ -75,7 +80,9 @@ def test_sigterm_saves_and_ends_in_one_line(launch):
 def test_a_new_cell_or_target_computes_only_what_is_new(digits_checkpoint):
     def run(*models, only):
         shards = set(Path("run/outcomes").glob("*"))
-        summary = robustvit.evaluate(list(models), "digits", limit=20, only=only, out="run")
+        summary = robustvit.evaluate(
+            list(models), "digits", "whitebox", limit=20, only=only, out="run"
+        )
         new = pq.read_table(list(set(Path("run/outcomes").glob("*")) - shards))
         return summary, set(zip(new["target"].to_pylist(), new["cell"].to_pylist(), strict=True))
 
@@ -98,7 +105,7 @@ def test_the_same_command_finds_its_folder_and_another_gets_its_own(digits_check
 
 
 def test_a_damaged_shard_is_computed_again():
-    run = lambda: robustvit.evaluate(hard_model(), digit_dataset(), out="run")  # noqa: E731
+    run = lambda: robustvit.evaluate(hard_model(), digit_dataset(), "whitebox", out="run")  # noqa: E731
     expected = run().rows
     shard = next(Path("run/outcomes").glob("*.parquet"))
     shard.write_bytes(shard.read_bytes()[:100])
@@ -128,8 +135,8 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(command, digits_checkpoint
 
 def test_saved_sets_are_never_mixed(digits_checkpoint):
     options = {"limit": 10, "only": "fgsm*", "save_adversarial": "adv"}
-    robustvit.evaluate(digits_checkpoint, **options)
+    robustvit.evaluate(digits_checkpoint, suite="whitebox", **options)
     with pytest.raises(RobustvitError, match="another run's images"):
-        robustvit.evaluate(digits_checkpoint, seed=1, **options)
+        robustvit.evaluate(digits_checkpoint, suite="whitebox", seed=1, **options)
     with pytest.raises(RobustvitError, match=r"one folder for each attack.*fgsm-4"):
         robustvit.evaluate(digits_checkpoint, "adv", "clean")

@@ -24,12 +24,14 @@ from toys import (
 
 import robustvit
 from robustvit import RobustvitError
+from robustvit.attacks.apgd import APGD
+from robustvit.attacks.autoattack import AutoAttack
 from robustvit.attacks.diverse import BSR, DIM
 from robustvit.attacks.fast import Fast
-from robustvit.attacks.l2 import APGDL2, PGDL2, AutoAttackL2
 from robustvit.attacks.mi import MI
 from robustvit.attacks.patch_fool import PatchFool
-from robustvit.attacks.smallest import Smallest, SmallestL2
+from robustvit.attacks.pgd import PGD
+from robustvit.attacks.smallest import Smallest
 from robustvit.models.attention import attention_map
 
 
@@ -59,7 +61,7 @@ def nearest_boundary(model, x, y, norm):
     return torch.stack(distances).float()
 
 
-@pytest.mark.parametrize("attack", [Smallest(), SmallestL2()], ids=["linf", "l2"])
+@pytest.mark.parametrize("attack", [Smallest(), Smallest(norm="l2")], ids=["linf", "l2"])
 @pytest.mark.parametrize("classes", [2, 10])
 def test_every_smallest_perturbation_is_within_two_percent_of_the_closed_form(attack, classes):
     model, x, y = linear_problem(60, classes)
@@ -88,9 +90,9 @@ def test_fast_reaches_the_closed_form():
 @pytest.mark.parametrize(
     ("attack", "classes"),
     [
-        (PGDL2(eps=0.2, step_size=0.1, steps=30), 2),
-        (APGDL2(eps=0.2), 2),
-        (AutoAttackL2(eps=0.2, steps=20, queries=5), 5),
+        (PGD(norm="l2", eps=0.2, step_size=0.1, steps=30), 2),
+        (APGD(norm="l2", eps=0.2), 2),
+        (AutoAttack(norm="l2", eps=0.2, steps=20, queries=5), 5),
     ],
     ids=["pgd", "apgd", "autoattack"],
 )
@@ -109,7 +111,9 @@ def test_l2_apgd_succeeds_at_pyautoattacks_rate():
     peer = pyautoattack.autopgd_base.APGDAttack(model, norm="L2", eps=0.6).perturb(x, y)
     rate = (model(peer).argmax(1) != y).float().mean()
     assert 0.2 < rate < 0.8
-    assert abs(run_attack(APGDL2(eps=0.6), model, x, y).fooled.float().mean() - rate) < 0.02
+    assert (
+        abs(run_attack(APGD(norm="l2", eps=0.6), model, x, y).fooled.float().mean() - rate) < 0.02
+    )
 
 
 @pytest.mark.parametrize(
@@ -118,7 +122,8 @@ def test_l2_apgd_succeeds_at_pyautoattacks_rate():
 def test_targeted_attacks_reach_their_goal_at_torchattacks_rate(name, peer):
     model, (x, y) = hard_model(), held_out_digits()
     result = evaluate(
-        f"{{attack: {name}, eps: 0.25, step_size: 0.04, steps: 20}}", data=TensorDataset(x, y)
+        f"{{attack: {name}, eps: 0.25, step_size: 0.04, steps: 20}}",
+        data=TensorDataset(x, y),
     ).rows[1]
     goal = (y + torch.randint(1, 10, y.shape, generator=seeded(0))) % 10
     attack = peer(model, 0.25, 0.04, 20)
@@ -224,7 +229,7 @@ def test_a_users_class_is_held_to_its_bound(tmp_path):
     )
     summary = evaluate(
         "{id: free, attack: 'my_attacks:Invert'}, "
-        "{id: bound, attack: 'my_attacks:Invert', eps: 0.1}"
+        "{id: bound, attack: 'my_attacks:Invert', eps: 0.1}",
     )
     free, bound = summary.rows[1:]
     assert free.errors == 0 and free.accuracy < 20

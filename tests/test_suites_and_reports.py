@@ -178,7 +178,7 @@ class Cells(HTMLParser):
 def test_names_stay_text_in_every_format(command):
     name = "=1+1|<script>*a*_[b](c)_&amp;`$%#{\\x}"
     model = robustvit.load(hard_model(), size=8, channels=1).variant(name=name)
-    robustvit.evaluate(model, digit_dataset(), only="fgsm-4", out="run")
+    robustvit.evaluate(model, digit_dataset(), "whitebox", only="fgsm-4", out="run")
     markdown, html, table, latex = (
         command(f"report run --format {f}")[1] for f in ("md", "html", "csv", "latex")
     )
@@ -195,7 +195,9 @@ def test_names_of_files_and_classes_stay_text(command, tmp_path):
     for path in list(data.glob("*/*.png")):
         path.rename(path.with_name(f"<script>é{path.name}"))
     model = robustvit.load(hard_model(), size=8, channels=1, classes=names).variant(name="a--b")
-    robustvit.evaluate(model, data, only="fgsm*", eps=0.15, out="run", save_adversarial="adv")
+    robustvit.evaluate(
+        model, data, "whitebox", only="fgsm*", eps=0.15, out="run", save_adversarial="adv"
+    )
     markdown = MarkdownIt().enable("table").render(Path("run/report.md").read_text())
     for page in (Cells(markdown), Cells(Path("run/report.html").read_text())):
         assert set(names) & set(page.texts) and data.name in "".join(page.texts)
@@ -209,7 +211,9 @@ def test_names_of_files_and_classes_stay_text(command, tmp_path):
 
 def test_targets_stand_side_by_side_with_their_difference(command):
     targets = [hard_model(), Then(hard_model(), before=lambda x: x**3)]
-    summary = robustvit.evaluate(targets, digit_dataset(50), only="fgsm*", eps=0.1, out="run")
+    summary = robustvit.evaluate(
+        targets, digit_dataset(50), "whitebox", only="fgsm*", eps=0.1, out="run"
+    )
     first, second = (summary[name, "fgsm-0.1"].accuracy for name in ("Sequential", "Then"))
     assert first != second
     assert f"| FGSM | difference | {second - first:+.1f} (" in command("report run")[1]
@@ -248,7 +252,7 @@ def test_reports_join_runs_on_the_same_images_only(command):
         ("attack --suite whitebox --target CKPT --out junk.pt", "is a file"),
         ("attack --suite whitebox --target CKPT --target CKPT", "given twice"),
         ("attack --suite whitebox --suite paper-replica --target CKPT", "run them apart"),
-        ("attack --target CKPT", "--suite"),
+        ("attack --suite fast", "--target"),
         ("report .", "not a run folder"),
         ("train --out junk.pt", "choose another --out"),
         ("train --jigsaw --mask-ratio 1", "below 1"),

@@ -275,7 +275,9 @@ def test_adversarial_training_buys_robustness(digits_checkpoint):
             learning_rate=6e-3,
             device="cpu",
         )
-        robust[out] = robustvit.evaluate(out, only="pgd7*", eps="14/255").rows[1].accuracy
+        robust[out] = (
+            robustvit.evaluate(out, suite="whitebox", only="pgd7*", eps="14/255").rows[1].accuracy
+        )
     assert robust["hardened.pt"] > robust["plain.pt"] + 3
 
 
@@ -310,7 +312,7 @@ def test_a_co_taught_pair_is_a_target_that_averages_truncated_logits(digits_chec
         for net in model.network.nets
     ]
     assert torch.allclose(model(x), sum(each) / 2, atol=1e-5)
-    clean, attacked = robustvit.evaluate("ckpt.pt", only="pgd7-16").rows
+    clean, attacked = robustvit.evaluate("ckpt.pt", suite="whitebox", only="pgd7-16").rows
     assert attacked.accuracy < clean.accuracy == pytest.approx(pair.training["test"]["top1"])
 
 

@@ -57,15 +57,19 @@ def test_budget_zero_changes_no_pixel_and_equals_clean_accuracy(tmp_path):
 
 def test_a_bare_8_is_refused_and_two_near_budgets_are_labelled_apart():
     with pytest.raises(RobustvitError, match="write 8 as 8/255"):
-        robustvit.evaluate(hard_model(), digit_dataset(), eps=8)
-    summary = robustvit.evaluate(hard_model(), digit_dataset(), eps="8/255,0.031", only="fgsm*")
+        robustvit.evaluate(hard_model(), digit_dataset(), "whitebox", eps=8)
+    summary = robustvit.evaluate(
+        hard_model(), digit_dataset(), "whitebox", eps="8/255,0.031", only="fgsm*"
+    )
     assert {r.cell: r.eps for r in summary.rows[1:]} == {"fgsm-8": 8 / 255, "fgsm-0.031": 0.031}
 
 
 def test_normalised_tensors_are_refused():
     x, y = held_out_digits(20)
     with pytest.raises(RobustvitError, match=r"outside the range \[0,1\]"):
-        robustvit.evaluate(hard_model(), TensorDataset((x - 0.5) / 0.25, y), skip_unreadable=True)
+        robustvit.evaluate(
+            hard_model(), TensorDataset((x - 0.5) / 0.25, y), "whitebox", skip_unreadable=True
+        )
 
 
 def test_a_checkpoint_with_mean_0_and_std_1_reloads_with_identical_logits():
@@ -93,7 +97,7 @@ def test_class_folders_that_the_checkpoint_does_not_know_are_named(tmp_path, dig
     for name in ("3", "wombat", "emu"):
         picture(tmp_path / "d" / name / "a.png")
     with pytest.raises(RobustvitError, match=r"does not know these classes of d: emu, wombat"):
-        robustvit.evaluate(digits_checkpoint, "d")
+        robustvit.evaluate(digits_checkpoint, "d", "whitebox")
 
 
 def test_an_image_of_the_models_size_is_neither_resized_nor_cropped(tmp_path):
@@ -129,7 +133,9 @@ def test_batch_sizes_1_3_and_8_give_each_image_the_same_outcome():
 def test_cw_is_as_strong_on_logits_shifted_by_minus_100():
     model, x, y = linear_problem(32)
     plain, shifted = (
-        robustvit.evaluate(Then(model, after), TensorDataset(x, y), only="cw-10").rows[1].correct
+        robustvit.evaluate(Then(model, after), TensorDataset(x, y), "whitebox", only="cw-10")
+        .rows[1]
+        .correct
         for after in (None, lambda logits: logits - 100)
     )
     assert plain == shifted < 32
@@ -140,7 +146,7 @@ def test_cw_is_as_strong_on_logits_shifted_by_minus_100():
 )
 def test_saturated_outputs_hide_no_error_and_are_flagged_in_the_table(after):
     model, x, y = linear_problem(32, classes=2)
-    summary = robustvit.evaluate(Then(model, after), TensorDataset(x, y), only="pgd7-8")
+    summary = robustvit.evaluate(Then(model, after), TensorDataset(x, y), "whitebox", only="pgd7-8")
     assert 0 < summary.rows[1].correct == linear_robust(model, x, y, 8 / 255).sum() < 32
     report = (summary.folder / "report.md").read_text()
     assert any(line.startswith("| PGD") and "FLAG" in line for line in report.splitlines())
@@ -204,18 +210,22 @@ def test_non_square_and_one_channel_input_runs(shape):
     assert summary["Sequential", "fgsm-8"].correct == linear_robust(model, x, y, 8 / 255).sum()
 
 
-def test_one_nan_gradient_is_reported_and_spares_the_others():
+def test_an_image_with_a_nan_gradient_goes_on_to_other_means_and_spares_the_others():
     x, y = held_out_digits(40)
-    x = x.clone()
+    x = x.clamp(min=0.01)
     x[3, 0, 0, 0] = 0  # the only zero, where the square root has no gradient
-    model = Then(hard_model(), before=lambda x: x.sqrt() ** 2)
-    summary = robustvit.evaluate(model, TensorDataset(x, y), only="fgsm-4")
-    plain = robustvit.evaluate(hard_model(), TensorDataset(x, y), only="fgsm-4")
-    rows, expected = cell_rows(summary, "fgsm-4"), cell_rows(plain, "fgsm-4")
-    assert expected[3]["robust"]
-    assert [r["robust"] for r in rows] == [r["robust"] and r["index"] != 3 for r in expected]
-    assert [r["error"] for r in rows if r["error"]] == ["gradient not finite"]
-    assert "UNRELIABLE: 1 errors" in (summary.folder / "report.md").read_text()
+    models = (Then(hard_model(), before=lambda x: x.sqrt() ** 2), hard_model())
+    for eps, stands in ((0.01, True), (0.4, False)):
+        rows, expected = (
+            cell_rows(
+                robustvit.evaluate(model, TensorDataset(x, y), "whitebox", only="fgsm*", eps=eps),
+                f"fgsm-{eps}" if stands else "fgsm-102",
+            )
+            for model in models
+        )
+        assert [r["robust"] for r in rows] == [r["robust"] for r in expected]
+        assert (rows[3]["robust"], rows[3]["error"]) == (stands, None)
+        assert [r["index"] for r in rows if r["means"]] == ([] if stands else [3])
 
 
 def test_the_callers_module_and_generator_come_back_as_they_were(tmp_path):
@@ -266,9 +276,9 @@ def test_chance_accuracy_stops_before_any_attack(tmp_path):
     x, y = held_out_digits(200)
     shifted = TensorDataset(x, (y + 1) % 10)
     with pytest.raises(RobustvitError, match=r"about chance.*count from 1.*allow_chance=True"):
-        robustvit.evaluate(hard_model(), shifted)
+        robustvit.evaluate(hard_model(), shifted, "whitebox")
     assert not (tmp_path / "reports").exists()
-    assert robustvit.evaluate(hard_model(), shifted, allow_chance=True).complete
+    assert robustvit.evaluate(hard_model(), shifted, "whitebox", allow_chance=True).complete
 
 
 def test_attacks_that_break_images_01_and_12_of_four_leave_a_quarter(tmp_path):

@@ -73,11 +73,13 @@ def test_the_exact_test_and_holm_give_known_values():
 
 def test_a_clear_difference_is_called_and_an_unclear_one_is_not():
     targets = [hard_model(), Then(hard_model(), before=lambda x: x**4)]
-    robustvit.evaluate(targets, digit_dataset(300), only="fgsm*", eps="0.001,0.1", out="run")
+    robustvit.evaluate(
+        targets, digit_dataset(300), "whitebox", only="fgsm*", eps="0.001,0.1", out="run"
+    )
     rows = table("run/comparisons.csv")
     assert rows[2]["sentence"] == "Then is worse than Sequential in fgsm-0.1."
     assert float(rows[2]["ci_high"]) < 0 and float(rows[2]["p_holm"]) > float(rows[2]["p"])
-    robustvit.evaluate(targets, digit_dataset(5), only="fgsm-8", out="few")
+    robustvit.evaluate(targets, digit_dataset(5), "whitebox", only="fgsm-8", out="few")
     assert "not distinguishable at n = 5 in 2 of the 2" in Path("few/report.md").read_text()
 
 
@@ -90,7 +92,13 @@ def test_groups_are_compared_over_their_seeds(command):
         for name, p in powers.items()
     ]
     summary = robustvit.evaluate(
-        targets, digit_dataset(200), only="fgsm*", eps=0.1, out="run", groups=["a=a*", "b=b*"]
+        targets,
+        digit_dataset(200),
+        "whitebox",
+        only="fgsm*",
+        eps=0.1,
+        out="run",
+        groups=["a=a*", "b=b*"],
     )
     row = table("run/comparisons.csv")[1]
     a, b = ([summary[t, "fgsm-0.1"].accuracy for t in powers if t[0] == g] for g in "ab")
@@ -115,7 +123,7 @@ def flagged(model, suite="audit", **options):
         ({"after": lambda z: z.softmax(1)}, "logits"),
         ({"after": lambda z: 1000 * z}, "logit-scale"),
         ({"after": lambda z: z + torch.randn_like(z)}, "deterministic"),
-        ({"before": lambda x: 2 * x.detach() - x}, "white-box-beats-black-box"),
+        ({"before": lambda x: 2 * x.detach() - x}, "gradient-predicts-change"),
     ],
     ids=["rounds", "detached", "softmax", "x1000", "random", "misleading"],
 )
@@ -183,7 +191,11 @@ def test_fail_under_is_a_gate(command, digits_checkpoint):
     status, out, err = command(f"{line} 75")
     assert status == 3 and "pgd7-16" in out and "in pgd7-16, under 75%" in err
     robustvit.evaluate(
-        Then(hard_model(), lambda z: 1000 * z), digit_dataset(), only="fgsm-4", out="doubted"
+        Then(hard_model(), lambda z: 1000 * z),
+        digit_dataset(),
+        "whitebox",
+        only="fgsm-4",
+        out="doubted",
     )
     assert "audit flags logit-scale" in command("report doubted --fail-under 1")[2]
 
@@ -223,11 +235,8 @@ def test_a_doubted_cell_gets_no_verdict_and_a_cut_gradient_crashes_nothing():
     )
     targets = [hard_model(), Then(hard_model(), before=torch.Tensor.detach)]
     robustvit.evaluate(targets, digit_dataset(), "s.yaml", out="run")
-    assert [row["verdict"] for row in table("run/comparisons.csv")] == [
-        "not distinguishable",
-        "unreliable",
-        "unreliable",
-    ]
+    clean, *attacked = (row["verdict"] for row in table("run/comparisons.csv"))
+    assert (clean, set(attacked)) == ("not distinguishable", {"unreliable"})
 
 
 def test_a_curve_that_never_fools_an_image_is_flagged():
@@ -237,9 +246,9 @@ def test_a_curve_that_never_fools_an_image_is_flagged():
 
 
 def test_joining_runs_keeps_each_targets_worst_case_and_tells_namesakes_apart():
-    robustvit.evaluate(Then(hard_model()), digit_dataset(), only="*-16", out="a")
+    robustvit.evaluate(Then(hard_model()), digit_dataset(), "whitebox", only="*-16", out="a")
     other = Then(torch.nn.Sequential(hard_model()))
-    robustvit.evaluate(other, digit_dataset(), only="fgsm-8", out="b")
+    robustvit.evaluate(other, digit_dataset(), "whitebox", only="fgsm-8", out="b")
     alone, both = Summary([Path("a")]), Summary([Path("a"), Path("b")])
     assert list(both.manifest["asked"]) == ["Then", "b/Then"] and both.complete
     assert alone.worst_cases[0] in both.worst_cases

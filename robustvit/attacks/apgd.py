@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from robustvit.attacks.base import State, Stepper
-from robustvit.attacks.geometry import ascent, per_image, project, random_direction, select
+from robustvit.attacks.base import AnyNorm, State, Stepper
+from robustvit.attacks.randomness import noise_like
+from robustvit.images import per_image, select
 from robustvit.settings import PixelDistance
 
 NEW_STEP_WEIGHT = 0.75
@@ -14,7 +15,7 @@ LEAST_SHARE_OF_RISES = 0.75
 
 
 @dataclass(frozen=True, kw_only=True)
-class APGD(Stepper):
+class APGD(AnyNorm, Stepper):
     name, title = "apgd", "APGD-CE"
 
     eps: PixelDistance
@@ -26,7 +27,8 @@ class APGD(Stepper):
 
     def init(self, state: State, clean_logits: Tensor) -> State:
         clean, age = state["clean"], state["age"]
-        x = (clean + self.eps * random_direction(clean, state["key"], age, self.norm)).clamp(0, 1)
+        noise = noise_like(clean, state["key"], age)
+        x = (clean + self.eps * self.ball.random_direction(noise)).clamp(0, 1)
         lowest = clean.new_full(age.shape, -torch.inf)
         first_window = torch.full_like(age, max(int(0.22 * self.steps), 1))
         return {
@@ -62,16 +64,12 @@ class APGD(Stepper):
         shrink, shortest = max(int(0.03 * self.steps), 1), max(int(0.06 * self.steps), 1)
         window = torch.where(due, (state["window"] - shrink).clamp(min=shortest), state["window"])
 
-        z = project(
-            x + per_image(step_size) * ascent(gradient, self.norm),
-            state["clean"],
-            self.eps,
-            self.norm,
-        )
+        ball = self.ball
+        z = ball.project(x + per_image(step_size) * ball.ascent(gradient), state["clean"], self.eps)
         weight = per_image(torch.where(state["age"] == 0, 1.0, NEW_STEP_WEIGHT))
         blend = x + weight * (z - x) + (1 - weight) * (x - state["previous"])
         return {
-            "x": project(blend, state["clean"], self.eps, self.norm),
+            "x": ball.project(blend, state["clean"], self.eps),
             "previous": x,
             "best": best,
             "best_gradient": best_gradient,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from robustvit.attacks.apgd import APGD
-from robustvit.attacks.base import Attack, Stage, State
+from robustvit.attacks.base import AnyNorm, Stage, State
 from robustvit.attacks.losses import targeted_dlr, without
 from robustvit.settings import PixelDistance
 
@@ -27,9 +27,8 @@ class TowardRival(APGD):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TargetedAPGD(Attack):
+class TargetedAPGD(AnyNorm):
     name, title = "apgd-t", "APGD-T"
-    one_rival = TowardRival
 
     eps: PixelDistance
     steps: int = 100
@@ -37,7 +36,9 @@ class TargetedAPGD(Attack):
 
     def stages(self, classes: int) -> list[Stage]:
         ranks = range(1, min(self.rivals, classes - 1) + 1)
-        return [self.one_rival(eps=self.eps, steps=self.steps, rank=rank) for rank in ranks]
+        return [
+            TowardRival(eps=self.eps, norm=self.norm, steps=self.steps, rank=rank) for rank in ranks
+        ]
 
     def caveat(self, classes: int) -> str | None:
         changes = []

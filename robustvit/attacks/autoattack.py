@@ -1,17 +1,19 @@
-"""Standard L∞ AutoAttack (Croce and Hein, 2020): four attacks, each on what the last one left."""
+"""Standard AutoAttack (Croce and Hein, 2020): four attacks, each on what the last one left."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from robustvit.attacks.apgd import APGD
 from robustvit.attacks.apgd_targeted import TargetedAPGD
-from robustvit.attacks.base import Attack, Stage
+from robustvit.attacks.base import AnyNorm, Stage
 from robustvit.attacks.fab import TargetedFAB
 from robustvit.attacks.square import Square
+from robustvit.attacks.square_l2 import SquareL2
 from robustvit.settings import PixelDistance
 
 
 @dataclass(frozen=True, kw_only=True)
-class AutoAttack(Attack):
+class AutoAttack(AnyNorm):
     name, title = "autoattack", "AutoAttack"
 
     eps: PixelDistance
@@ -20,11 +22,14 @@ class AutoAttack(Attack):
     queries: int = 5000
 
     def stages(self, classes: int) -> list[Stage]:
+        shared: dict[str, Any] = {"eps": self.eps, "norm": self.norm, "steps": self.steps}
         return [
-            APGD(eps=self.eps, steps=self.steps),
-            *TargetedAPGD(eps=self.eps, steps=self.steps, rivals=self.rivals).stages(classes),
-            *TargetedFAB(eps=self.eps, steps=self.steps, rivals=self.rivals).stages(classes),
-            Square(eps=self.eps, queries=self.queries, rescale_schedule=False),
+            APGD(**shared),
+            *TargetedAPGD(**shared, rivals=self.rivals).stages(classes),
+            *TargetedFAB(**shared, rivals=self.rivals).stages(classes),
+            Square(eps=self.eps, queries=self.queries, rescale_schedule=False)
+            if self.norm == "linf"
+            else SquareL2(eps=self.eps, queries=self.queries),
         ]
 
     def caveat(self, classes: int) -> str | None:

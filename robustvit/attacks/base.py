@@ -5,14 +5,15 @@ faulty attack cannot report one that did not happen.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Generator
+from dataclasses import asdict, dataclass, fields
 from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
-from robustvit.attacks.geometry import is_within
 from robustvit.attacks.losses import log_odds
+from robustvit.threats.norms import NORMS, Norm, NormName
 
 # One row an image. The engine supplies `clean`, `label`, `key` (for randomness) and `age`
 # (steps taken). The attack supplies `x`, the point to try next, and whatever else it needs.
@@ -41,6 +42,10 @@ class Attack(ABC):
     # The model sees a transformed image, so only another model can judge the result.
     only_transfers: ClassVar[bool] = False
     finds_smallest: ClassVar[bool] = False
+    # It sees through defences by itself, so its figure stands where the gradient misleads.
+    is_adaptive: ClassVar[bool] = False
+    # Cells that differ only in their budget run together, each on what the smaller ones left.
+    shares_budgets: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         """A trait that lets the engine share work is not inherited past a change of method."""
@@ -59,6 +64,28 @@ class Attack(ABC):
                 raise ValueError(f"{field.name} must be {least} or more")
 
     @property
+    def ball(self) -> Norm:
+        """The norm in which it moves, and in which its distances are measured."""
+        return NORMS[self.norm]
+
+    @property
+    def full_name(self) -> str:
+        return self.name
+
+    @property
+    def full_title(self) -> str:
+        return self.title
+
+    @property
+    def parameters(self) -> dict[str, object]:
+        return asdict(self)
+
+    @property
+    def needs_fp32(self) -> bool:
+        """Whether it keeps to the decision boundary, where fp32 would decide every step anyway."""
+        return self.finds_smallest
+
+    @property
     def bound(self) -> float | None:
         return getattr(self, "eps", None)
 
@@ -75,11 +102,9 @@ class Attack(ABC):
     def allows(self, x: Tensor, clean: Tensor) -> Tensor:
         low, high = x.amin((1, 2, 3)), x.amax((1, 2, 3))  # on a CPU, aminmax is far slower
         in_range = (low >= 0) & (high <= 1)
-        return (
-            in_range
-            if self.bound is None
-            else in_range & is_within(x, clean, self.bound, self.norm)
-        )
+        if self.bound is None:
+            return in_range
+        return in_range & self.ball.contains(x, clean, self.bound)
 
     @abstractmethod
     def stages(self, classes: int) -> list["Stage"]:
@@ -88,6 +113,30 @@ class Attack(ABC):
     def caveat(self, classes: int) -> str | None:
         """What had to change for a model with this few classes."""
         return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnyNorm(Attack):
+    """Takes its norm as a parameter. A suite can also add that to the name, as in `pgd-l2`."""
+
+    norm: NormName = "linf"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if type(self).norm != "linf":  # a subclass has fixed it
+            object.__setattr__(self, "norm", type(self).norm)
+
+    @property
+    def full_name(self) -> str:
+        return self.name if self.norm == type(self).norm else f"{self.name}-{self.norm}"
+
+    @property
+    def full_title(self) -> str:
+        return self.title if self.norm == type(self).norm else f"{self.title} ({self.ball.title})"
+
+    @property
+    def parameters(self) -> dict[str, object]:
+        return {key: value for key, value in asdict(self).items() if key != "norm"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +149,10 @@ class Stepper(Attack):
     outlasts_success = False
     # If comparing losses is all that guides it: the entry of the state that holds the one to beat.
     compares_with: ClassVar[str | None] = None
+    # For an image that it does not fool, it hands back the point with the highest loss.
+    keeps_peak: ClassVar[bool] = False
+    # It also asks about points beyond its budget. Those are no successes, and no faults either.
+    leaves_ball: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -137,10 +190,14 @@ class Stepper(Attack):
     def stages(self, classes: int) -> list["Stage"]:
         return [self]
 
+    def without_scores(self) -> "Stepper":
+        """What runs in its place on a model that gives only its decision."""
+        return self
+
     @property
     def stream(self) -> str:
         """Names the random draws. It leaves out the step count, so that nested runs agree."""
-        return self.name
+        return self.full_name
 
 
 class Subject(Protocol):
@@ -172,4 +229,61 @@ class WholeBatch(Attack):
         return [self]
 
 
-Stage = Stepper | WholeBatch
+@dataclass(frozen=True)
+class Route:
+    """Where a pass gets its gradient. The verdict is always the model's own."""
+
+    # "own", "bpda", "inner network" or "stand-in": see `engine.routes`.
+    source: str = "own"
+    # The backward pass averages each activation's slope over this many times its typical input.
+    smoothing: float = 0.0
+
+
+@dataclass(frozen=True)
+class Round:
+    """One trial of a stepper for each entry of `image`. An image may have several."""
+
+    stepper: Stepper
+    image: Tensor
+    route: Route
+    # One row a trial. They join its state before `init`.
+    inputs: State
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What an attack in rounds knows of the model and its images."""
+
+    label: Tensor
+    # The number of values in one image.
+    values: int
+    # The images that are not fooled yet. The engine updates it after each round.
+    standing: Tensor
+    # The sources of a gradient that are worth trying, the best first.
+    sources: tuple[str, ...]
+    clean_scores: Callable[[Route], Tensor]
+    has_scores: bool
+    is_misleading: bool
+    is_random: bool
+
+
+# Yields a round, and is sent each trial's highest loss and the point that had it.
+Rounds = Generator[Round, tuple[Tensor, Tensor], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class InRounds(Attack):
+    """Chooses what each image gets next by what its own earlier trials have reached."""
+
+    @abstractmethod
+    def rounds(self, scene: Scene) -> Rounds: ...
+
+    @abstractmethod
+    def passes(self, classes: int, undefended: bool) -> tuple[float, float]:
+        """Forward and gradient passes for a typical image. Only time estimates use them."""
+
+    def stages(self, classes: int) -> list["Stage"]:
+        return [self]
+
+
+Stage = Stepper | WholeBatch | InRounds

@@ -4,14 +4,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from robustvit.attacks.base import State, Stepper
-from robustvit.attacks.geometry import ascent, project
+from robustvit.attacks.base import AnyNorm, State, Stepper
 from robustvit.attacks.step_size import step_for
 from robustvit.settings import PixelDistance
 
 
 @dataclass(frozen=True, kw_only=True)
-class BIM(Stepper):
+class BIM(AnyNorm, Stepper):
     name, title = "bim", "BIM"
     starts_clean = nests = returns_last = True
 
@@ -37,5 +36,5 @@ class BIM(Stepper):
         return {"x": state["clean"]}
 
     def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
-        moved = state["x"] + self.step_size * ascent(gradient, self.norm)
-        return {"x": project(moved, state["clean"], self.eps, self.norm)}
+        moved = state["x"] + self.step_size * self.ball.ascent(gradient)
+        return {"x": self.ball.project(moved, state["clean"], self.eps)}

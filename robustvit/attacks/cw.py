@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from robustvit.attacks.base import State, Stepper
-from robustvit.attacks.geometry import per_image
 from robustvit.attacks.losses import margin
+from robustvit.images import per_image
 
 BETA1, BETA2, ADAM_EPS = 0.9, 0.999, 1e-8
 # Keeps atanh finite, so that pixels of exactly 0 or 1 can move.

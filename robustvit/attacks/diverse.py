@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robustvit.attacks.base import State
-from robustvit.attacks.geometry import per_image
 from robustvit.attacks.mi import MI
 from robustvit.attacks.randomness import uniform
+from robustvit.images import per_image
 
 
 @dataclass(frozen=True, kw_only=True)

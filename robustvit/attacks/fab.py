@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from pyautoattack.fab_pt import FABAttack_PT
 from torch import Tensor
 
-from robustvit.attacks.base import Stage, Subject, WholeBatch
+from robustvit.attacks.base import AnyNorm, Stage, Subject, WholeBatch
 from robustvit.settings import PixelDistance
 
 
 @dataclass(frozen=True, kw_only=True)
-class TargetedFAB(WholeBatch):
+class TargetedFAB(AnyNorm, WholeBatch):
     name, title = "fab-t", "FAB-T"
     needs_reference = False
 
@@ -28,7 +28,7 @@ class TargetedFAB(WholeBatch):
     def perturb(self, model: Subject, x: Tensor, label: Tensor, key: Tensor) -> Tensor:
         fab = FABAttack_PT(
             model,
-            norm="Linf" if self.norm == "linf" else "L2",
+            norm=self.ball.title,
             eps=self.eps,
             n_iter=self.steps,
             n_target_classes=self.rivals,

@@ -1,34 +1,142 @@
-"""Short APGD runs on the margin to each likely rival, after Minimum-Margin (Gao et al., 2022)."""
+"""AutoAttack's verdict or a lower one, with each image's passes spent where it makes progress.
 
+Progress is the share of a class's clean deficit that an attack has closed, so 1 is a mistake. Every
+likely class gets a few steps, and only those that come near get longer runs. Many runs begin on
+smoothed gradients, which cross the flat stretches that adversarial training leaves, and end on
+exact ones. The loss is Minimum-Margin's (Gao et al., 2022, arXiv:2206.07314).
+"""
+
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from robustvit.attacks.apgd_targeted import TowardRival
-from robustvit.attacks.base import Attack, Stage, State
-from robustvit.attacks.losses import logit_of
+from robustvit.attacks.base import AnyNorm, InRounds, Round, Rounds, Route, Scene, State
+from robustvit.attacks.losses import logit_of, margin, without
+from robustvit.attacks.rays import RayS
+from robustvit.attacks.trials import Ascent, GatedSquare
 from robustvit.settings import PixelDistance
 
+# Trials at once, in pixels. Each keeps its best point between the phases of a run.
+MAX_VALUES = 1 << 27
+EVERY_CLASS = -torch.inf
+Climb = Generator[Round, tuple[Tensor, Tensor], Tensor]
 
-class MarginToRival(TowardRival):
-    def loss(self, logits: Tensor, state: State) -> Tensor:
-        return logit_of(logits, state["rival"]) - logit_of(logits, state["label"])
+
+class Phase(NamedTuple):
+    smoothing: float
+    steps: int
+    # As shares of the budget.
+    first_step: float
+    last_step: float
+
+
+class Run(NamedTuple):
+    """Each phase starts at the best point of the one before."""
+
+    # The progress that a class needs to get this run.
+    gate: float
+    phases: tuple[Phase, ...]
+    random_start: bool = False
+
+
+def _exact(gate: float, steps: int, first_step: float, random_start: bool = False) -> Run:
+    return Run(gate, (Phase(0, steps, first_step, 0),), random_start)
+
+
+def _restart(gate: float, steps: int, coarse: float, fine: float) -> Run:
+    third = max(steps // 3, 1)
+    phases = (Phase(coarse, third, 2, 1), Phase(fine, third, 1.5, 0.4), Phase(0, third, 0.5, 0))
+    return Run(gate, phases, random_start=True)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fast(Attack):
-    name, title = "fast", "Fast"
+class Fast(AnyNorm, InRounds):
+    name, title, version = "fast", "Fast", 2
+    is_adaptive = shares_budgets = True
 
     eps: PixelDistance
-    steps: int = 30
-    later_steps: int = 20
+    steps: int = 24
+    later_steps: int = 60
     rivals: int = 9
+    queries: int = 5000
 
-    def stages(self, classes: int) -> list[Stage]:
-        # The likeliest rivals decide most images, so the others get fewer steps.
-        return [
-            MarginToRival(
-                eps=self.eps, steps=self.steps if rank <= 3 else self.later_steps, rank=rank
+    def runs(self) -> Iterator[Run]:
+        # Exact and smoothed runs alternate, so that either kind can carry a class past a gate.
+        yield _exact(EVERY_CLASS, 1, 2)
+        yield Run(EVERY_CLASS, (Phase(1.2, 2, 1.3, 0),))
+        yield Run(0.45, (Phase(1.2, 4, 1, 0.5), Phase(0.4, 4, 0.6, 0)))
+        yield _exact(0.7, 8, 1)
+        yield _restart(0.75, self.steps, 1.2, 0.4)
+        yield _restart(0.88, self.steps, 2, 0.8)
+        yield _exact(0.9, self.steps, 2, random_start=True)
+        for gate, coarse, fine in ((0.93, 0.8, 0.25), (0.95, 1.2, 0.4), (0.97, 2, 0.8)):
+            yield _restart(gate, self.later_steps, coarse, fine)
+        yield _exact(0.98, self.later_steps, 2, random_start=True)
+
+    def passes(self, classes: int, undefended: bool) -> tuple[float, float]:
+        return (1, 2) if undefended else (60, 100)
+
+    def rounds(self, scene: Scene) -> Rounds:
+        progress = torch.zeros_like(scene.label, dtype=torch.float32)
+        for source in scene.sources:
+            progress = progress.maximum((yield from self._climb(scene, source)))
+        # Each query of a random model takes many draws.
+        if scene.has_scores and (scene.is_misleading or not scene.is_random):
+            image, route = scene.standing.nonzero()[:, 0], Route()
+            inputs = {
+                "clean_lead": _lead(scene.clean_scores(route), scene.label)[image],
+                "progress": progress[image],
+                "is_gated": torch.full_like(image, bool(scene.sources), dtype=torch.bool),
+            }
+            square = GatedSquare(eps=self.eps, norm=self.norm, queries=self.queries)
+            yield Round(square, image, route, inputs)
+        if not (scene.has_scores and scene.sources):
+            rays = RayS(eps=self.eps, norm=self.norm, queries=self.queries)
+            yield Round(rays, scene.standing.nonzero()[:, 0], Route(), {})
+
+    def _climb(self, scene: Scene, source: str) -> Climb:
+        """All runs on one source of gradients. Returns each image's progress."""
+        label, scores = scene.label, scene.clean_scores(Route(source))
+        # This one run, toward whichever class is nearest, is all that an undefended model needs.
+        image, first = scene.standing.nonzero()[:, 0], _exact(EVERY_CLASS, 4, 1)
+        overall = torch.zeros_like(scores[:, 0])
+        lead = yield from self._run(first, source, image, {})
+        overall[image] = 1 + lead / _lead(scores, label)[image]
+
+        top, rivals = without(scores, label).topk(min(self.rivals, scores.shape[1] - 1), dim=1)
+        deficit = (logit_of(scores, label)[:, None] - top).clamp(min=1e-30)
+        progress = torch.zeros_like(deficit)
+        for run in self.runs():
+            # A model rules a class out by a logit of -inf.
+            chosen = (progress >= run.gate) & scene.standing[:, None] & deficit.isfinite()
+            # All of an image's trials go together, so no other image can change them.
+            part = chosen.sum(1).cumsum(0) * scene.values // MAX_VALUES
+            for number in part[chosen.any(1)].unique():
+                image, rank = (chosen & (part == number)[:, None]).nonzero().unbind(1)
+                lead = yield from self._run(run, source, image, {"rival": rivals[image, rank]})
+                reached = 1 + lead / deficit[image, rank]
+                progress[image, rank] = progress[image, rank].maximum(reached)
+        return overall.maximum(progress.amax(1))
+
+    def _run(self, run: Run, source: str, image: Tensor, inputs: State) -> Climb:
+        """Returns each trial's highest lead."""
+        best = torch.full(image.shape, -torch.inf, device=image.device)
+        for phase in run.phases:
+            ascent = Ascent(
+                eps=self.eps,
+                norm=self.norm,
+                steps=phase.steps,
+                first_step=float(phase.first_step),
+                last_step=float(phase.last_step),
+                random_start=run.random_start,
             )
-            for rank in range(1, min(self.rivals, classes - 1) + 1)
-        ]
+            lead, point = yield Round(ascent, image, Route(source, phase.smoothing), inputs)
+            best, inputs = best.maximum(lead), inputs | {"start": point}
+        return best
+
+
+def _lead(scores: Tensor, label: Tensor) -> Tensor:
+    return (-margin(scores, label)).clamp(min=1e-30)

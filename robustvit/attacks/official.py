@@ -1,18 +1,17 @@
 """pyautoattack's standard evaluation, unchanged."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import pyautoattack
 from torch import Tensor
 
-from robustvit.attacks.base import Stage, Subject, WholeBatch
-from robustvit.attacks.square_shapes import for_any_shape
+from robustvit.attacks.base import AnyNorm, Stage, Subject, WholeBatch
+from robustvit.attacks.square_l2 import for_any_shape
 from robustvit.settings import PixelDistance
 
 
 @dataclass(frozen=True, kw_only=True)
-class OfficialAutoAttack(WholeBatch):
+class OfficialAutoAttack(AnyNorm, WholeBatch):
     name, title = "autoattack-official", "AutoAttack, official"
     needs_reference = False
 
@@ -35,19 +34,11 @@ class OfficialAutoAttack(WholeBatch):
         )
 
     def perturb(self, model: Subject, x: Tensor, label: Tensor, key: Tensor) -> Tensor:
-        norm: Literal["Linf", "L2"] = "Linf" if self.norm == "linf" else "L2"
         official = pyautoattack.AutoAttack(
-            model, eps=self.eps, norm=norm, seed=int(key[0]) % 2**32, device=x.device
+            model, eps=self.eps, norm=self.ball.title, seed=int(key[0]) % 2**32, device=x.device
         )
         official.apgd_targeted.n_target_classes = official.fab.n_target_classes = self.rivals
         for_any_shape(official.square)
         if model.classes < 4:
             official.attacks_to_run.remove("apgd-t")
         return official.run_standard_evaluation(x.contiguous(), label, batch_size=len(x))[0]
-
-
-@dataclass(frozen=True, kw_only=True)
-class OfficialAutoAttackL2(OfficialAutoAttack):
-    name, norm = "autoattack-official-l2", "l2"
-
-    eps: float  # type: ignore[assignment]

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from robustvit.attacks.base import Subject, WholeBatch
-from robustvit.attacks.geometry import per_image
 from robustvit.attacks.losses import log_odds
 from robustvit.attacks.randomness import noise_like
 from robustvit.data.preprocessing import LARGEST_SMALL_IMAGE
+from robustvit.images import per_image
+from robustvit.threats.norms import NORMS
 
 CHOOSING_LAYER = 4  # of 12, from 0
 
@@ -18,6 +19,7 @@ CHOOSING_LAYER = 4  # of 12, from 0
 @dataclass(frozen=True, kw_only=True)
 class PatchFool(WholeBatch):
     name, title, norm = "patch-fool", "Patch-Fool", "patch"
+    ball = NORMS["l2"]
     needs_reference = False
 
     # By default a fourteenth of the side, as DeiT has, or a quarter for small images.

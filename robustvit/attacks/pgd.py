@@ -1,4 +1,4 @@
-"""Projected gradient descent (Madry et al., 2018): BIM from a uniform random start."""
+"""Projected gradient descent (Madry et al., 2018): BIM from a random start."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from robustvit.attacks.base import State
 from robustvit.attacks.bim import BIM
-from robustvit.attacks.randomness import noise_like
+from robustvit.attacks.randomness import random_start
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,5 +15,4 @@ class PGD(BIM):
     starts_clean, nests = False, True
 
     def init(self, state: State, clean_logits: Tensor) -> State:
-        noise = noise_like(state["clean"], state["key"], state["age"])
-        return {"x": (state["clean"] + self.eps * noise).clamp(0, 1)}
+        return {"x": random_start(state, self.ball, self.eps)}

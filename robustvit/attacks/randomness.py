@@ -9,6 +9,8 @@ import hashlib
 import torch
 from torch import Tensor
 
+from robustvit.threats.norms import Norm
+
 _LOW_32 = 0xFFFFFFFF
 
 
@@ -35,3 +37,11 @@ def uniform(key: Tensor, step: Tensor, count: int) -> Tensor:
 def noise_like(x: Tensor, key: Tensor, step: Tensor) -> Tensor:
     """Uniform noise in [-1, 1)."""
     return (2 * uniform(key, step, x.shape[1:].numel()) - 1).view(x.shape)
+
+
+def random_start(state: dict[str, Tensor], ball: Norm, eps: float) -> Tensor:
+    """A random point within `eps` of each clean image of an attack's `state`."""
+    clean, key, age = state["clean"], state["key"], state["age"]
+    return ball.random_point(
+        clean, eps, noise_like(clean, key, age), uniform(key, age + 1, 1)[:, 0]
+    )

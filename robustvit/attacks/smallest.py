@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from robustvit.attacks.base import Stage, State, Stepper
-from robustvit.attacks.geometry import ascent, length, per_image, project, select
+from robustvit.attacks.base import AnyNorm, Stage, State, Stepper
 from robustvit.attacks.losses import logit_of, margin, without
+from robustvit.images import per_image, select
 
 # Each is a share of the radius, at the first step and at the last.
 DIRECTION_STEP, OVERSHOOT = (1.0, 0.02), (0.02, 0.001)
@@ -21,7 +21,7 @@ LARGEST_SHRINKING, LARGEST_GROWTH = 0.7, 1.5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Smallest(Stepper):
+class Smallest(AnyNorm, Stepper):
     name, title = "smallest", "Smallest perturbation"
     outlasts_success = finds_smallest = True
 
@@ -52,7 +52,7 @@ class Smallest(Stepper):
         return torch.where(state["age"] < self.rivals, lead, margin(logits, state["label"]))
 
     def improves(self, state: State) -> Tensor:
-        now, before = (length(state[k] - state["clean"], self.norm) for k in ("x", "kept"))
+        now, before = (self.ball.length(state[k] - state["clean"]) for k in ("x", "kept"))
         return ~state["fooled"] | (now < before)
 
     def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
@@ -73,19 +73,18 @@ class Smallest(Stepper):
 
     def _slope(self, x: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
         """The best direction among the pixels that can still move, and its gain for a unit step."""
-        free = gradient * torch.where(gradient > 0, x < 1, x > 0)
-        direction = ascent(free, self.norm)
-        return direction, (free * direction).flatten(1).sum(1).clamp(min=1e-30)
+        direction = self.ball.ascent_within_range(gradient, x)
+        return direction, (gradient * direction).flatten(1).sum(1).clamp(min=1e-30)
 
     def _linear_crossing(
         self, clean: Tensor, loss: Tensor, gradient: Tensor
     ) -> tuple[Tensor, Tensor]:
-        x, widest = clean, 1.0 if self.norm == "linf" else math.sqrt(clean.shape[1:].numel())
+        x, widest = clean, self.ball.diameter(clean.shape[1:].numel())
         for _ in range(4):  # pixels that reach 0 or 1 leave more for the others to do
             direction, slope = self._slope(x, gradient)
             lacking = -loss - (gradient * (x - clean)).flatten(1).sum(1)
             x = (x + per_image((lacking / slope).clamp(0, widest)) * direction).clamp(0, 1)
-        return x, length(x - clean, self.norm).clamp(min=1e-6)
+        return x, self.ball.length(x - clean).clamp(min=1e-6)
 
     def _refined(self, state: State, loss: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
         clean, x = state["clean"], state["x"]
@@ -95,13 +94,8 @@ class Smallest(Stepper):
             last + (first - last) * cooling for first, last in (DIRECTION_STEP, OVERSHOOT)
         )
         direction, slope = self._slope(x, gradient)
-        before = length(x - clean, self.norm).clamp(min=1e-6)
+        before = self.ball.length(x - clean).clamp(min=1e-6)
         ratio = (1 - loss / slope / before + overshoot).clamp(LARGEST_SHRINKING, LARGEST_GROWTH)
         radius = before * ratio
         moved = clean + per_image(ratio) * (x - clean) + per_image(stride * radius) * direction
-        return project(moved, clean, per_image(radius), self.norm), radius
-
-
-@dataclass(frozen=True, kw_only=True)
-class SmallestL2(Smallest):
-    name, norm = "smallest-l2", "l2"
+        return self.ball.project(moved, clean, per_image(radius)), radius

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from robustvit.attacks.base import State, Stepper
-from robustvit.attacks.geometry import select
 from robustvit.attacks.losses import log_odds, margin
 from robustvit.attacks.randomness import uniform
+from robustvit.attacks.rays import RayS
+from robustvit.images import select
 from robustvit.settings import PixelDistance
 
 # The window's area halves after each of these steps of a 10,000-query run.
@@ -37,12 +38,15 @@ class Square(Stepper):
     def effort(self) -> int:
         return self.queries
 
+    def without_scores(self) -> Stepper:
+        return RayS(eps=self.eps, queries=self.queries)
+
     def init(self, state: State, clean_logits: Tensor) -> State:
         clean = state["clean"]
         rows, channels, _, width = clean.shape
         draws = uniform(state["key"], state["age"], channels * width)
         stripes = torch.where(draws < 0.5, -self.eps, self.eps).view(rows, channels, 1, width)
-        x = (clean + stripes).clamp(0, 1)
+        x = (clean + stripes / self.ball.diameter(clean.shape[1:].numel())).clamp(0, 1)
         return {"x": x, "best": x, "best_loss": clean.new_full((rows,), -torch.inf)}
 
     def loss(self, logits: Tensor, state: State) -> Tensor:
@@ -84,5 +88,8 @@ class Square(Stepper):
 
     def _paint(self, best: Tensor, clean: Tensor, window: Tensor, pattern: Tensor) -> Tensor:
         bits = (pattern[:, None] >> torch.arange(clean.shape[1], device=clean.device)) & 1
-        shift = (self.eps * (2 * bits - 1))[:, :, None, None]
-        return torch.where(window, (clean + shift).clamp(0, 1), best)
+        return self.painted(best, clean, window, (2 * bits - 1)[:, :, None, None])
+
+    def painted(self, best: Tensor, clean: Tensor, window: Tensor, signs: Tensor) -> Tensor:
+        """`best` with the pixels of `window` pushed the way of `signs`."""
+        return torch.where(window, (clean + self.eps * signs).clamp(0, 1), best)

@@ -6,7 +6,13 @@ from robustvit.cli import options
 
 
 @click.command()
-@click.option("--suite", multiple=True, required=True, metavar="NAME|FILE", help="Repeatable.")
+@click.option(
+    "--suite",
+    multiple=True,
+    default=["fast"],
+    metavar="NAME|FILE",
+    help="Repeatable.  [default: fast]",
+)
 @click.option(
     "--target",
     "model",
@@ -16,6 +22,9 @@ from robustvit.cli import options
     help="A checkpoint, a name from `robustvit list`, timm:NAME or module:function. Repeatable.",
 )
 @click.option("--surrogate", "surrogates", multiple=True, metavar="MODEL", help="Repeatable.")
+@click.option(
+    "--stand-in", metavar="MODEL", help="A differentiable model that behaves as the target."
+)
 @click.option("--data", metavar="PATH|NAME", help="[default: the checkpoint's own test images]")
 @options.label_options
 @options.selection_options

@@ -9,12 +9,13 @@ from importlib.util import find_spec
 from typing import Any, Literal
 
 from robustvit.attacks import attack_classes
-from robustvit.attacks.base import Attack
+from robustvit.attacks.base import AnyNorm, Attack
 from robustvit.attacks.foreign import Foreign, step_settings
 from robustvit.attacks.step_size import step_for
 from robustvit.errors import RobustvitError, suggestion
 from robustvit.imports import import_object
 from robustvit.settings import PixelDistance, build, check_keys, convert
+from robustvit.threats.norms import NORMS, NormName
 
 Maker = Callable[[dict[str, Any], str], Attack]
 TORCHATTACKS_QUERIES = ("Square", "SPSA", "OnePixel", "Pixle", "GN")
@@ -24,16 +25,34 @@ NUMBER = re.compile(r"[-+.\deE]*\d(/[.\d]+)?")
 def attack_maker(name: str, place: str) -> Maker:
     """A function from a cell's values and its place in the file to the attack."""
     if ":" not in name:
-        kinds = attack_classes()
-        if name.lower() not in kinds:
-            raise RobustvitError(f"{place}: unknown attack {name}; {suggestion(name, kinds)}")
-        return partial(build, kinds[name.lower()])
+        makers = _own_makers()
+        if name.lower() not in makers:
+            raise RobustvitError(f"{place}: unknown attack {name}; {suggestion(name, makers)}")
+        return makers[name.lower()]
     if name.startswith("torchattacks:") and not find_spec("torchattacks"):
         raise RobustvitError(f"{place}: {name} needs `pip install --no-deps torchattacks requests`")
     kind = import_object(name)
     if not isinstance(kind, type):
         raise RobustvitError(f"{place}: {name} is not a class")
-    return partial(build, kind) if issubclass(kind, Attack) else partial(_foreign, name, kind)
+    return partial(_own, kind, {}) if issubclass(kind, Attack) else partial(_foreign, name, kind)
+
+
+def _own_makers() -> dict[str, Maker]:
+    makers: dict[str, Maker] = {}
+    for name, kind in attack_classes().items():
+        makers[name] = partial(_own, kind, {})
+        if issubclass(kind, AnyNorm):
+            makers[f"{name}-l2"] = partial(_own, kind, {"norm": "l2"})
+    return makers
+
+
+def _own(kind: type[Attack], named: dict[str, str], values: dict[str, Any], place: str) -> Attack:
+    """`named` is what the attack's name already says."""
+    norm = str((named | values).get("norm", kind.norm)).lower()
+    if named and norm != named["norm"]:
+        raise RobustvitError(f"{place}: the attack's name says {named['norm']}, but norm is {norm}")
+    # Only in L∞ is a distance of 1 or more surely a mistake.
+    return build(kind, named | values, place, {} if norm == "linf" else {PixelDistance: float})
 
 
 def _foreign(path: str, kind: type, values: dict[str, Any], place: str) -> Attack:
@@ -44,7 +63,7 @@ def _foreign(path: str, kind: type, values: dict[str, Any], place: str) -> Attac
         raise RobustvitError(f"{place}: eps is missing, and without it no bound can be checked")
     norm = convert(
         values.get("norm") or _norm_of(kind, "eps" in values, place),
-        Literal["linf", "l2"],
+        NormName,
         f"{place}: norm",
     )
     eps = convert(
@@ -62,7 +81,7 @@ def _foreign(path: str, kind: type, values: dict[str, Any], place: str) -> Attac
         if (step := step_for(eps, steps, own_step)) != own_step:
             options[name] = step
     if "norm" in parameters:
-        options["norm"] = {"linf": "Linf", "l2": "L2"}[norm]
+        options["norm"] = NORMS[norm].title
     try:
         text = json.dumps(options, sort_keys=True)
     except (TypeError, ValueError) as error:

@@ -18,7 +18,7 @@ from robustvit.files import digest
 from robustvit.image_cache import ImageCache, Shelf
 
 # Every package whose code can change a crafted pixel.
-DECIDING_PACKAGES = ("attacks", "backends", "engine", "models")
+DECIDING_PACKAGES = ("attacks", "backends", "engine", "models", "threats")
 COLUMNS = ("fooled", "age", "passes", "fault")
 
 
@@ -92,4 +92,5 @@ def fetch(shelf: Shelf, rows: np.ndarray, clean: Tensor, keys: Sequence[bytes]) 
             )
         )
         bits = clean[row].view(torch.int32)
-        yield Found(row, (bits + change.view(bits.shape)).view(torch.float32), *others)
+        image = (bits + change.view(bits.shape)).view(torch.float32)
+        yield Found.of(row, image, **dict(zip(COLUMNS, others, strict=True)))

@@ -24,7 +24,7 @@ def repays_compiling(run: Run) -> bool:
 
 
 def seconds_per_pass(runner: Runner, reduced: bool, gradient: bool) -> float:
-    geometry, chosen = runner.model.preprocessing, runner.chosen(reduced, gradient)
+    geometry, chosen = runner.model.preprocessing, runner.searching(reduced, gradient)
     x = torch.rand(
         max(runner.batch_size // 2, 1), geometry.channels, *geometry.size, device=runner.device
     )

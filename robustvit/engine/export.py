@@ -13,7 +13,6 @@ from PIL import Image
 from torch import Tensor
 
 from robustvit.attacks.base import Attack
-from robustvit.attacks.geometry import length, per_image
 from robustvit.data.detect import EXPORT_INDEX
 from robustvit.data.folders import FileReader
 from robustvit.data.image_set import ImageSet
@@ -25,6 +24,7 @@ from robustvit.engine.runner import Runner
 from robustvit.engine.scoring import top1_and_top5
 from robustvit.errors import RobustvitError
 from robustvit.files import as_folder_name, as_spreadsheet_text, replacing, write_table, write_text
+from robustvit.images import per_image
 
 MAX_WRITERS = 8
 
@@ -47,7 +47,7 @@ def to_bytes(image: Tensor, clean: Tensor, attack: Attack, outward: bool = False
     whole = torch.where(per_image(outside) & ~is_whole, back, whole)
     if (
         attack.bound is not None
-        and (length(whole / 255 - clean, attack.norm) > attack.bound + 1e-5).any()
+        and (attack.ball.length(whole / 255 - clean) > attack.bound + 1e-5).any()
     ):
         raise RobustvitError("no 8-bit image lies within so small a budget of these pixels")
     return whole

@@ -1,18 +1,21 @@
 """Carry out one job on one chunk, and turn what it finds into outcomes."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from robustvit.attacks.geometry import length
+from robustvit.attacks.base import Attack
 from robustvit.attacks.targeted import TowardGoal
+from robustvit.engine.expectation import fresh_draws, share_right
 from robustvit.engine.plan import Job, last_age
 from robustvit.engine.rows import (
     BAD_OUTPUT,
+    BLIND,
     FAULTS,
+    MEANS,
     Found,
     Rows,
     is_correct,
@@ -43,17 +46,26 @@ class Seen:
         columns = {
             "label": self.rows.label[row],
             "clean_correct": clean_correct,
-            "robust": robust & clean_correct & (fault == 0),
+            "robust": robust & clean_correct & (fault <= BLIND),
             **more,
         }
         arrays = {name: values.cpu().numpy() for name, values in columns.items()}
         arrays["error"] = np.array([text or None for text in FAULTS])[fault.cpu().numpy()]
+        if "means" in arrays:
+            arrays["means"] = np.array([text or None for text in MEANS])[arrays["means"]]
         return Outcomes(self.runner.model.name, cell, self.index[row.cpu().numpy()], arrays)
 
     def clean_outcomes(self) -> Outcomes:
         rows = self.rows
         fault = ~is_usable(rows.logits) * BAD_OUTPUT
-        return self.outcomes(CLEAN, rows.chosen, rows.correct, fault)
+        share = {} if rows.draws is None else {"share": share_right(rows.draws, rows.label)}
+        return self.outcomes(CLEAN, rows.chosen, rows.correct, fault, **share)
+
+    def expectation(self, found: Found) -> tuple[Tensor, dict[str, Tensor]]:
+        """Of a random model: its mean logits on these points, and how often it is right."""
+        draws = fresh_draws(self.runner.verdicts, found.image, self.rows.key[found.row])
+        share = share_right(draws, self.rows.label[found.row]) * (found.fault <= BLIND)
+        return draws.mean(1), {"share": share}
 
 
 @dataclass(frozen=True)
@@ -63,10 +75,25 @@ class Work:
     job: Job
     source: Seen
     targets: list[Seen]
+    # For each of the job's attacks, the passes that each image took in it.
+    _passes: dict[Attack, Tensor] = field(default_factory=dict)
 
     def run(self, chosen: Tensor) -> Iterator[Found]:
-        runner, rows = self.source.runner, self.source.rows.only(chosen)
-        return self.in_batches(search(self.job.attack, runner, rows, self.job.runs_to_the_end))
+        return self.in_batches(self._searched(chosen))
+
+    def _searched(self, left: Tensor) -> Iterator[Found]:
+        runner, rows, attacks = self.source.runner, self.source.rows, self.job.attacks
+        self._passes.update({attack: torch.zeros_like(rows.label) for attack in attacks})
+        for attack in attacks:
+            survivors = [left[:0]]
+            for found in search(attack, runner, rows.only(left), self.job.runs_to_the_end):
+                self._passes[attack][found.row] = found.passes
+                if attack != attacks[-1]:
+                    is_final = found.fooled | (found.fault > 0)
+                    survivors.append(found.row[~is_final])
+                    found = found[is_final]
+                yield found
+            left = torch.cat(survivors).sort().values
 
     def in_batches(self, stream: Iterable[Found]) -> Iterator[Found]:
         # A direct verdict is final, and a crafted image still has to be scored.
@@ -82,7 +109,7 @@ class Work:
         return outcomes
 
     def _distance(self, found: Found) -> Tensor:
-        return length(found.image - self.source.rows.clean[found.row], self.job.attack.norm)
+        return self.job.attack.ball.length(found.image - self.source.rows.clean[found.row])
 
     def _hit(self, found: Found, judge: Runner, logits: Tensor | None = None) -> dict[str, Tensor]:
         """For a targeted attack, whether `judge` gives each image the class that was aimed at."""
@@ -96,26 +123,38 @@ class Work:
         return {"hit": logits.argmax(1) == theirs[goal]}
 
     def _direct(self, found: Found) -> Iterator[Outcomes]:
-        distance = self._distance(found)
+        source, distance = self.source, self._distance(found)
+        share: dict[str, Tensor] = {}
+        if source.runner.is_random and not self.job.attack.finds_smallest:
+            logits, share = source.expectation(found)
+            found = replace(found, fooled=~is_correct(logits, source.rows.label[found.row]))
         for cell in self.job.cells:
             fooled = found.fooled & (found.age <= last_age(cell))
-            unused_passes = (found.age - last_age(cell)).clamp(min=0).long()
-            yield self.source.outcomes(
+            passes = found.passes - (found.age - last_age(cell)).clamp(min=0).long()
+            if len(self._passes) > 1:
+                fooled = fooled & cell.attack.allows(found.image, source.rows.clean[found.row])
+                passes = self._passes[cell.attack][found.row]
+            yield source.outcomes(
                 cell.id,
                 found.row,
                 ~fooled,
                 found.fault,
                 distance=torch.where(fooled, distance, torch.nan),
-                passes=found.passes - unused_passes,
-                **self._hit(found, self.source.runner),
+                passes=passes,
+                means=found.means * fooled,
+                **share,
+                **self._hit(found, source.runner),
             )
 
     def _scored(self, found: Found) -> Iterator[Outcomes]:
         distance = self._distance(found)
         for target in self.targets:
-            logits = scored(target.runner, target.rows, found, self.job.title)
+            if target.runner.is_random:
+                logits, share = target.expectation(found)
+            else:
+                logits, share = scored(target.runner, target.rows, found, self.job.title), {}
             fault = torch.where(is_usable(logits), found.fault, BAD_OUTPUT)
-            top1 = is_correct(logits, target.rows.label[found.row]) & (fault == 0)
+            top1 = is_correct(logits, target.rows.label[found.row]) & (fault <= BLIND)
             for cell in self.job.cells:
                 yield target.outcomes(
                     cell.id,
@@ -125,5 +164,6 @@ class Work:
                     top1=top1,
                     distance=distance,
                     passes=found.passes,
+                    **share,
                     **self._hit(found, target.runner, logits),
                 )

@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -74,6 +74,7 @@ class Passes:
     def use(self, kind: type[Backend]) -> None:
         self.kind = kind
         self._built: dict[str, Pass] = {}
+        self._unfused: dict[Pass, Pass] = {}
         self._chosen: dict[tuple[str, bool], Pass] = {}
 
     def get(self, precision: str, gradient: bool) -> Pass:
@@ -82,6 +83,17 @@ class Passes:
         if key not in self._chosen:
             self._chosen[key] = self._choose(precision, gradient)
         return self._chosen[key]
+
+    def unfused(self, chosen: Pass) -> Pass:
+        """The same pass with its activations as calls of their own, which can be caught."""
+        if chosen is self.reference or not self.probe.profile.is_stock:
+            return chosen
+        if chosen not in self._unfused:
+            # A back end fuses only the kinds of network that it knows.
+            assert self._network is not None
+            network = chosen.backend.prepare(partial(self._network), self.probe.profile)
+            self._unfused[chosen] = replace(chosen, logits=self.with_ends(network))
+        return self._unfused[chosen]
 
     @property
     def is_tuned(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from robustvit.attacks.base import Attack, Stage, Stepper, WholeBatch
+from robustvit.attacks.base import Attack, InRounds, Stage, Stepper, WholeBatch
 from robustvit.engine.suite import Cell
 
 # On an undefended model, how many gradient steps an image lasts, and what share of its queries.
@@ -13,7 +13,10 @@ TYPICAL_STEPS, TYPICAL_SHARE_OF_QUERIES = 2, 0.45
 
 @dataclass(frozen=True)
 class Job:
-    """One run of one attack. The cells with fewer steps read their verdicts off its beginning."""
+    """One run of one attack. The cells with fewer steps read their verdicts off its beginning.
+
+    If its cells differ in their budgets instead, each runs on what the smaller ones have left.
+    """
 
     attack: Attack
     cells: tuple[Cell, ...]
@@ -22,6 +25,12 @@ class Job:
     @property
     def title(self) -> str:
         return ", ".join(cell.id for cell in self.cells)
+
+    @property
+    def attacks(self) -> list[Attack]:
+        if not self.attack.shares_budgets:
+            return [self.attack]
+        return sorted({cell.attack for cell in self.cells}, key=lambda attack: attack.bound or 0)
 
     @property
     def starts_clean(self) -> bool:
@@ -34,10 +43,16 @@ class Job:
     def passes(self, classes: int, typical: bool) -> tuple[float, float]:
         """Forward and gradient passes for one image: if never fooled, or typically."""
         stages = self.attack.stages(classes)
-        counts = [self._passes(stage, typical) for stage in (stages[:1] if typical else stages)]
+        counts = [
+            self._passes(stage, classes, typical) for stage in (stages[:1] if typical else stages)
+        ]
         return sum(count[0] for count in counts), sum(count[1] for count in counts)
 
-    def _passes(self, stage: Stage, typical: bool) -> tuple[float, float]:
+    def _passes(self, stage: Stage, classes: int, typical: bool) -> tuple[float, float]:
+        if isinstance(stage, InRounds):
+            forward, gradient = stage.passes(classes, typical)
+            budgets = 1 if typical else len(self.attacks)
+            return budgets * forward, budgets * gradient
         if isinstance(stage, WholeBatch):
             return stage.most_passes, stage.most_passes
         if not stage.uses_gradient:
@@ -51,12 +66,15 @@ def plan(cells: Sequence[Cell], nest: bool = True) -> list[Job]:
     groups: dict[object, list[Cell]] = {}
     for cell in cells:
         # A cell that is scored on its final image needs its own run.
-        nests = nest and cell.attack.nests and not cell.scores_result
-        same_run = replace(cell.attack, steps=1) if nests else cell.attack  # type: ignore[call-arg]
+        same_run = cell.attack
+        if nest and not cell.scores_result and cell.attack.nests:
+            same_run = replace(same_run, steps=1)  # type: ignore[call-arg]
+        if nest and not cell.scores_result and cell.attack.shares_budgets:
+            same_run = replace(same_run, eps=0.0)  # type: ignore[call-arg]
         groups.setdefault((cell.surrogate, same_run), []).append(cell)
     jobs = []
     for group in groups.values():
-        longest = max(group, key=lambda cell: cell.attack.effort or 0)
+        longest = max(group, key=lambda cell: (cell.attack.effort or 0, cell.attack.bound or 0))
         jobs.append(Job(longest.attack, tuple(group), longest.surrogate))
     return jobs
 

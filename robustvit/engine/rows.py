@@ -3,17 +3,26 @@
 import math
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from robustvit.attacks.base import State
 from robustvit.attacks.losses import log_odds
+from robustvit.engine.expectation import FRESH_DRAWS, fresh_draws
 from robustvit.engine.runner import Runner
 
-# Why an image has no trustworthy verdict. Such an image never counts as robust.
+# Why an image has no trustworthy verdict. Up to `BLIND` the attack has failed, and the image
+# stands. After that the model or the point is invalid, and it does not.
 FAULTS = ("", "zero gradient", "gradient not finite", "output not finite", "point out of bounds")
 ZERO_GRADIENT, BAD_GRADIENT, BAD_OUTPUT, OUT_OF_BOUNDS = 1, 2, 3, 4
+BLIND = BAD_GRADIENT
+# What fooled an image, where the attack has several means.
+MEANS = (
+    *("", "gradient", "smoothed gradient", "inner scores", "bpda", "inner network", "stand-in"),
+    *("queries", "decisions"),
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,12 @@ class Rows:
     band: Tensor
     gradient: Tensor | None
     chosen: Tensor
+    # If several rows share an image: each row's place in `clean`.
+    origin: Tensor | None = None
+    # Further entries of each row's state.
+    inputs: State = field(default_factory=dict)
+    # Of a random model, whose `logits` are the mean of these: images×draws×classes.
+    draws: Tensor | None = None
 
     def only(self, chosen: Tensor) -> "Rows":
         return replace(self, chosen=chosen)
@@ -63,6 +78,12 @@ def clean_pass(
     """
     chosen = torch.arange(len(clean), device=clean.device) if chosen is None else chosen
     logits = clean.new_zeros(len(clean), len(runner.classes))
+    if runner.is_random:
+        draws = logits[:, None].repeat(1, FRESH_DRAWS, 1)
+        if len(chosen):
+            draws[chosen] = fresh_draws(runner.verdicts, clean[chosen], key[chosen])
+        label = draws.mean(1).argmax(1) if label is None else label
+        return Rows(clean, label, key, draws.mean(1), logits[:, 0], None, chosen, draws=draws)
     gradients, band = torch.empty_like(clean) if gradient else None, clean.new_zeros(len(clean))
     for part in chosen.split(runner.batch_size) if len(chosen) else ():
         x, rounded = clean.index_select(0, part), None
@@ -70,7 +91,7 @@ def clean_pass(
             exact = runner.verdicts(x)
         else:
             with torch.enable_grad():
-                output = runner(x.requires_grad_(), runner.chosen(True, gradient=True))
+                output = runner(x.requires_grad_(), runner.searching(True, gradient=True))
                 exact = output.detach()
                 if runner.reduces(gradient=True):
                     rounded, exact = exact, runner.verdicts(x.detach())
@@ -95,6 +116,17 @@ class Found:
     age: Tensor  # of the point at which the attack ended
     passes: Tensor
     fault: Tensor
+    # The highest loss, from an attack that keeps it.
+    peak: Tensor
+    # A place in `MEANS`.
+    means: Tensor
+
+    @classmethod
+    def of(cls, row: Tensor, image: Tensor, **known: Tensor) -> "Found":
+        """With zeros for all that is not `known`."""
+        zeros = torch.zeros_like(row)
+        blank = dict.fromkeys(("age", "passes", "fault", "means"), zeros)
+        return cls(row, image, **(blank | {"fooled": zeros.bool(), "peak": zeros.float()} | known))
 
     def __len__(self) -> int:
         return len(self.row)
@@ -117,15 +149,15 @@ def regrouped(stream: Iterable[Found], size: int, patience: float = math.inf) ->
         waiting.append(found)
         count += len(found)
         while count >= (1 if time.monotonic() - last > patience else size):
-            together = _joined(waiting)
+            together = joined(waiting)
             waiting, count = [together[size:]], max(count - size, 0)
             yield together[:size]
             last = time.monotonic()
     if count:
-        yield _joined(waiting)
+        yield joined(waiting)
 
 
-def _joined(parts: list[Found]) -> Found:
+def joined(parts: list[Found]) -> Found:
     if len(parts := [part for part in parts if len(part)]) == 1:
         return parts[0]
     return Found(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))

@@ -1,18 +1,24 @@
 """A model as the engine runs it: its classes, its precision, its batch size and its pass counts."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from robustvit.attacks.base import Route
 from robustvit.backends import tuned_backend
 from robustvit.backends.base import Backend
+from robustvit.backends.smoothing import smoothed
 from robustvit.data.image_set import ImageSet
 from robustvit.data.label_spaces import classes_for, model_labels
+from robustvit.engine.diagnosis import LEAST_SMOOTHING, Diagnosis, diagnose
+from robustvit.engine.expectation import averaged
 from robustvit.engine.passes import Pass, Passes, agree, input_gradient
 from robustvit.engine.precision import MIN_FLOPS_FOR_REDUCING, breaks_band
 from robustvit.engine.probe import blaming, check_large_batch, is_repeated, probe, seeded_pass
+from robustvit.engine.routes import Routes
 from robustvit.errors import RobustvitError
 from robustvit.models.classifier import Classifier, resized
 from robustvit.models.shortcuts import Function
@@ -45,6 +51,10 @@ class Runner:
         self.batch_size = batch_size or self.passes.kind(device).fitting_batch(self.profile)
         self._is_batch_given = batch_size is not None
         check_large_batch(model, self.probe, self.batch_size)
+        self.is_random = self.probe.draws > 1
+        # Until `diagnose` has run, the model is taken to be sound.
+        self.diagnosis, self.is_diagnosed = Diagnosis(), False
+        self.stand_in: Runner | None = None
 
     def restrict_to(self, images: ImageSet) -> None:
         """From now on, only the classes that these images have are the model's outputs."""
@@ -72,7 +82,7 @@ class Runner:
 
     @property
     def gains_from_reducing(self) -> bool:
-        return self.profile.flops >= MIN_FLOPS_FOR_REDUCING and self.probe.draws == 1
+        return self.profile.flops >= MIN_FLOPS_FOR_REDUCING and not self.is_random
 
     def start_compiling(self) -> None:
         self.passes.use(tuned_backend(self.device, compile=True))
@@ -96,7 +106,48 @@ class Runner:
         return could_shrink
 
     def chosen(self, reduced: bool, gradient: bool) -> Pass:
+        if self.diagnosis.fault:  # a defence's steps and jumps leave no rounding band to rely on
+            return self.passes.reference
         return self.passes.get(self.precision if reduced else "fp32", gradient)
+
+    def _routes(self) -> Routes:
+        return Routes(
+            self.passes.reference.logits,
+            len(self.all_classes),
+            self.competing,
+            self.diagnosis.uses_inner_scores,
+            self.diagnosis.has_scores,
+            self.stand_in and self.stand_in.passes.reference.logits,
+        )
+
+    def diagnose(self, x: Tensor) -> None:
+        """Test its gradient on the real images `x`. The search then goes by what that shows."""
+        with blaming(self.model, x), torch.no_grad():
+            self.diagnosis = diagnose(
+                self._routes(), x, self.profile.flops, self.probe.is_repeatable, self.batch_size
+            )
+        self.is_diagnosed = True
+
+    def searching(self, reduced: bool, gradient: bool, route: Route | None = None) -> Pass:
+        """The pass that an attack follows. Without a `route`, it has the model's own gradient."""
+        chosen, outputs = self.chosen(reduced, gradient), len(self.all_classes)
+        if route and (self.diagnosis.fault or route.source != "own"):
+            logits = self._routes().through(route.source)
+            if gradient:
+                logits = smoothed(logits, max(route.smoothing, LEAST_SMOOTHING), outputs)
+            return self.for_searching(replace(self.passes.reference, logits=logits), True)
+        if route and route.smoothing:
+            chosen = self.passes.unfused(chosen)
+            chosen = replace(chosen, logits=smoothed(chosen.logits, route.smoothing, outputs))
+        return self.for_searching(chosen)
+
+    def for_searching(self, chosen: Pass, is_routed: bool = False) -> Pass:
+        logits = chosen.logits
+        if self.diagnosis.refuses_gradient and not is_routed:
+            chosen = replace(chosen, logits=lambda x: logits(x.detach()))
+        if self.is_random:
+            chosen = replace(chosen, logits=averaged(chosen.logits, self.probe.draws))
+        return chosen
 
     def reduces(self, gradient: bool) -> bool:
         """Whether a search with or without gradients runs in reduced precision."""
@@ -138,15 +189,6 @@ class Runner:
 
     def _logits(self, network: Function, x: Tensor) -> Tensor:
         x = self.model.normalize(resized(x, self.model.preprocessing.size))
-        first = self._one_draw(network, x)
-        if self.probe.draws == 1 or not first.requires_grad:
-            return first
-        # Expectation over transformation: one draw's verdict, with the gradient of many.
-        others = (self._one_draw(network, x) for _ in range(self.probe.draws - 1))
-        mean = torch.stack([first, *others]).mean(0)
-        return first.detach() + (mean - mean.detach())
-
-    def _one_draw(self, network: Function, x: Tensor) -> Tensor:
         output, ending = self.competing(network(x).float()), self.probe.ending
         if ending is None:
             return output
@@ -163,9 +205,9 @@ class Runner:
             return chosen.backend.map(function, x, self.profile)
 
     @torch.no_grad()
-    def verdicts(self, x: Tensor, reduced: bool = False) -> Tensor:
-        """The logits of any number of images."""
-        chosen = self.chosen(reduced, gradient=False)
+    def verdicts(self, x: Tensor, reduced: bool = False, chosen: Pass | None = None) -> Tensor:
+        """The logits of any number of images. A random model's are those of one draw."""
+        chosen = chosen or self.chosen(reduced, gradient=False)
         return torch.cat([self(part, chosen) for part in x.split(self.slots(reduced, False))])
 
     def gradient(self, loss: Tensor, x: Tensor, wanted: Tensor | None = None) -> Tensor:

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from robustvit.attacks.base import State, Stepper
+from robustvit.attacks.base import Route, State, Stepper
 from robustvit.attacks.losses import margin
+from robustvit.engine.expectation import handicapped
 from robustvit.engine.rows import Found, Rows
 from robustvit.engine.runner import Runner
 from robustvit.engine.slots import Slots
@@ -16,14 +17,27 @@ MAX_FLOPS_FOR_REPLAYING = 2.5e12
 
 
 class Scheduler:
-    """Runs one stepper, in reduced precision if `reduced`. `to_the_end` is for transfer."""
+    """Runs one stepper, in reduced precision if `reduced`. `to_the_end` is for transfer.
 
-    def __init__(self, attack: Stepper, runner: Runner, reduced: bool, to_the_end: bool) -> None:
-        self.attack, self.runner, self.to_the_end = attack, runner, to_the_end
-        self.chosen = runner.chosen(reduced, attack.uses_gradient)
+    Without a `route`, it sees the model's own outputs and gradient, whatever they are worth.
+    """
+
+    def __init__(
+        self,
+        attack: Stepper,
+        runner: Runner,
+        reduced: bool,
+        to_the_end: bool,
+        route: Route | None = None,
+    ) -> None:
+        self.attack, self.runner, self.to_the_end, self.route = attack, runner, to_the_end, route
+        self.chosen = runner.searching(reduced, attack.uses_gradient, route)
         self.backend, self.size = self.chosen.backend, runner.slots(reduced, attack.uses_gradient)
-        self.transitions = Transitions(attack, to_the_end, self.backend.is_reduced)
-        self._twin = self.transitions.for_compiling(runner.device) if runner.compiles else None
+        self.transitions = Transitions(
+            attack, to_the_end, self.backend.is_reduced, runner.is_random
+        )
+        compiles = runner.compiles and self.chosen is runner.chosen(reduced, attack.uses_gradient)
+        self._twin = self.transitions.for_compiling(runner.device) if compiles else None
 
     @property
     def _replayable_rows(self) -> float:
@@ -55,11 +69,11 @@ class Scheduler:
         """fp32 judges the doubted points, and goes on with the images that they do not finish."""
         state = {name: torch.cat([part[name] for part in doubted]) for name in doubted[0]}
         doubted.clear()
-        exact = Scheduler(self.attack, self.runner, False, self.to_the_end)
+        exact = Scheduler(self.attack, self.runner, False, self.to_the_end, self.route)
         state, logits = exact.transitions.reopened(state), self.runner.verdicts(state["x"])
         gap = margin(logits, state["label"])
         self.runner.check_rounding(gap, state["rounded_margin"], state["band"])
-        judged = exact.transitions.observe(state, logits, gap)
+        judged = exact.transitions.observe(state, logits, self.attack.loss(logits, state))
         done = judged["finished"]
         yield exact.transitions.retire(judged)[done]
         left = {name: value[~done] for name, value in state.items()}
@@ -109,6 +123,7 @@ class Scheduler:
         twin = self._twin if len(x) == self.size else None
         with torch.set_grad_enabled(with_gradient):
             logits = self.runner(self.attack.view(x, state), self.chosen, compiled=bool(twin))
+            logits = handicapped(logits, state["label"], state.get("handicap"))
             loss = self.attack.loss(logits, state)
         observe, move = (
             self.backend.compiled(part) if twin else part
@@ -121,4 +136,6 @@ class Scheduler:
         if not self.backend.has_fixed_shapes and state["finished"].all():
             return state
         gradient = self.runner.gradient(loss, x, ~state["finished"]) if with_gradient else x
+        if self.route and with_gradient and not self.backend.is_reduced:
+            gradient = gradient.nan_to_num(0)  # an adaptive attack follows what is left of it
         return move(twin or self.transitions, state, loss.detach(), gradient)

@@ -5,14 +5,12 @@ from dataclasses import replace
 
 import torch
 
-from robustvit.attacks.base import Attack, Stage, Stepper, WholeBatch
-from robustvit.engine.rows import (
-    BAD_OUTPUT,
-    Found,
-    Rows,
-    is_usable,
-    regrouped,
-)
+from robustvit.attacks.base import Attack, InRounds, Route, Stage, Stepper, WholeBatch
+from robustvit.attacks.fast import Fast
+from robustvit.attacks.losses import margin
+from robustvit.engine.expectation import handicap, handicapped
+from robustvit.engine.rounds import Nearest, run_rounds
+from robustvit.engine.rows import BAD_OUTPUT, BLIND, Found, Rows, is_usable, regrouped
 from robustvit.engine.runner import Runner
 from robustvit.engine.scheduler import Scheduler
 from robustvit.engine.whole_batch import run_whole_batch
@@ -23,16 +21,46 @@ PATIENCE = 1.0
 
 def search(attack: Attack, runner: Runner, rows: Rows, transfer: bool = False) -> Iterator[Found]:
     """Yields each chosen image once, as soon as its verdict is final."""
-    passes, fault = torch.zeros_like(rows.label), torch.zeros_like(rows.label)
+    if rows.draws is not None and not (transfer or attack.finds_smallest):
+        amount = handicap(rows.draws, rows.label)
+        logits = handicapped(rows.logits, rows.label, amount)
+        rows = replace(rows, logits=logits, inputs={"handicap": amount})
     # A transfer attack that returns its last point perturbs an image even if it is already wrong.
     skipped = ~rows.correct[rows.chosen] & (not (transfer and attack.returns_last))
     skipped |= attack.bound == 0
     if skipped.any():
         row = rows.chosen[skipped]
         bad_output = ~is_usable(rows.logits[row]) * BAD_OUTPUT
-        yield Found(row, rows.clean[row], ~rows.correct[row], passes[row], passes[row], bad_output)
+        yield Found.of(row, rows.clean[row], fooled=~rows.correct[row], fault=bad_output)
 
-    left, stages = rows.chosen[~skipped], attack.stages(len(runner.classes))
+    # On a model that is known to mislead, the run has an adaptive cell of its own.
+    can_go_on = attack.bound and not (transfer or runner.diagnosis.fault)
+    blind = []
+    for found in _in_stages(attack, runner, rows.only(rows.chosen[~skipped]), transfer):
+        goes_on = (found.fault > 0) & (found.fault <= BLIND) & bool(can_go_on)
+        blind.append(replace(found, image=found.row)[goes_on])
+        if not goes_on.all():
+            yield found[~goes_on]
+    if any(map(len, blind)):
+        yield from _without_own_gradient(attack, runner, rows, blind)
+
+
+def _without_own_gradient(
+    attack: Attack, runner: Runner, rows: Rows, blind: list[Found]
+) -> Iterator[Found]:
+    """The images on which the attack had no gradient to follow go on to `fast`."""
+    row, spent = torch.cat([found.row for found in blind]), torch.zeros_like(rows.label)
+    spent[row] = torch.cat([found.passes for found in blind])
+    fast = Fast(eps=attack.bound, norm=attack.norm)  # type: ignore[arg-type]
+    for found in _run(fast, runner, rows.only(row.sort().values), False):
+        # At age 0 it counts for every cell that this run serves.
+        yield replace(found, age=0 * found.age, passes=found.passes + spent[found.row])
+
+
+def _in_stages(attack: Attack, runner: Runner, rows: Rows, transfer: bool) -> Iterator[Found]:
+    passes, fault = torch.zeros_like(rows.label), torch.zeros_like(rows.label)
+    left, stages = rows.chosen, attack.stages(len(runner.classes))
+    nearest = Nearest(rows.clean) if "handicap" in rows.inputs and len(stages) > 1 else None
     for number, stage in enumerate(stages, 1):
         survivors = [left[:0]]
         for found in _run(stage, runner, rows.only(left), transfer):
@@ -42,38 +70,51 @@ def search(attack: Attack, runner: Runner, rows: Rows, transfer: bool = False) -
             faults = torch.where(found.fooled & (found.fault == 0), 0, fault[found.row])
             final = found.fooled | (number == len(stages))
             survivors.append(found.row[~final])
+            if nearest and len(found):
+                logits = runner.verdicts(found.image, chosen=runner.searching(False, False))
+                nearest.offer(found.row, found.image, margin(logits, rows.label[found.row]))
+                found = replace(found, image=nearest.points[found.row])
             if final.any():
                 yield replace(found, passes=passes[found.row], fault=faults)[final]
         left = torch.cat(survivors).sort().values
 
 
-def _run(stage: Stage, runner: Runner, rows: Rows, transfer: bool) -> Iterator[Found]:
+def _run(
+    stage: Stage, runner: Runner, rows: Rows, transfer: bool, route: Route | None = None
+) -> Iterator[Found]:
     if not len(rows.chosen):
         return
     if isinstance(stage, WholeBatch):
         for row in rows.chosen.split(runner.batch_size):
             yield run_whole_batch(stage, runner, rows.only(row), transfer)
-    elif is_reduced(stage, runner):
+        return
+    if isinstance(stage, InRounds):
+
+        def run(stepper: Stepper, trials: Rows, route: Route) -> Iterator[Found]:
+            return _run(stepper, runner, trials, transfer, route)
+
+        yield from run_rounds(stage, runner, rows, run)
+        return
+    if runner.diagnosis.gives_labels_only and route is None:
+        stage = stage.without_scores()
+    if is_reduced(stage, runner):
         faulty = []
-        for found in _scheduled(stage, runner, rows, True, transfer):
+        for found in _scheduled(stage, runner, rows, True, transfer, route):
             faulty.append(found.row[found.fault > 0])
             yield found[found.fault == 0]
         # An overflow may be the precision's fault, so those images start over in fp32.
-        again = replace(rows, chosen=torch.cat(faulty), gradient=None)
-        yield from _scheduled(stage, runner, again, False, transfer)
-    else:
-        yield from _scheduled(stage, runner, rows, False, transfer)
+        rows = replace(rows, chosen=torch.cat(faulty), gradient=None)
+    yield from _scheduled(stage, runner, rows, False, transfer, route)
 
 
 def is_reduced(attack: Attack, runner: Runner) -> bool:
-    """A smallest perturbation lies on the boundary, where fp32 would decide every step."""
-    is_exact = attack.finds_smallest or isinstance(attack, WholeBatch)
+    is_exact = attack.needs_fp32 or isinstance(attack, WholeBatch)
     return not is_exact and runner.reduces(attack.uses_gradient)
 
 
 def _scheduled(
-    stage: Stepper, runner: Runner, rows: Rows, reduced: bool, transfer: bool
+    stage: Stepper, runner: Runner, rows: Rows, reduced: bool, transfer: bool, route: Route | None
 ) -> Iterator[Found]:
     # In whole batches, because whoever reads a result makes a GPU's host wait.
-    stream = Scheduler(stage, runner, reduced, transfer).run(rows)
+    stream = Scheduler(stage, runner, reduced, transfer, route).run(rows)
     return regrouped(stream, runner.batch_size, PATIENCE)

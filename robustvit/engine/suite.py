@@ -14,6 +14,7 @@ from robustvit.engine.attack_names import attack_maker, unknown_norm
 from robustvit.errors import RobustvitError, some_of
 from robustvit.results.budgets import budget_label
 from robustvit.settings import build, convert, find_yaml, read_yaml
+from robustvit.threats.norms import NORMS
 
 MOST_CELLS = 1000
 CLEAN = "clean"
@@ -153,7 +154,7 @@ def _expand(entry: dict[str, Any], eps: list[Any], place: str) -> Iterator[Cell]
         attack = make(chosen, place)
         if step := _step_for_new_budget(attack, entry, place):
             attack = make(chosen | step, place)
-        if attack.norm not in ("linf", "l2") and (attack.norm, attack.bound) != ("patch", None):
+        if attack.norm not in NORMS and (attack.norm, attack.bound) != ("patch", None):
             raise RobustvitError(f"{place}: {unknown_norm(name, attack.norm)}")
         cell_id = template
         for key, value in (chosen | vars(attack)).items():

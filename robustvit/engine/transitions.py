@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from robustvit.attacks.base import State, Stepper
-from robustvit.attacks.geometry import select
 from robustvit.attacks.losses import log_odds, margin
 from robustvit.attacks.randomness import key_of
 from robustvit.engine.precision import is_sampled, lead, with_comparison
@@ -20,6 +19,7 @@ from robustvit.engine.rows import (
     Rows,
     is_usable,
 )
+from robustvit.images import select
 
 # All that `retire` reads, beside the point itself.
 RETIRED = ("row", "clean", "fooled", "age", "passes", "fault", "had_gradient")
@@ -32,8 +32,13 @@ class Transitions:
     and leaves with the state that it had before the step.
     """
 
-    def __init__(self, attack: Stepper, to_the_end: bool, reduced: bool) -> None:
+    def __init__(
+        self, attack: Stepper, to_the_end: bool, reduced: bool, is_random: bool = False
+    ) -> None:
         self.attack, self.to_the_end = attack, to_the_end
+        # On a random model, even a point that falls short costs accuracy.
+        is_graded = is_random and not (to_the_end or attack.finds_smallest or attack.leaves_ball)
+        self.keeps_peak = attack.keeps_peak or is_graded
         self.outlasts_success = attack.outlasts_success
         self.stops_early = attack.ends_at_success or not (to_the_end or self.outlasts_success)
         # Nobody asks what the surrogate makes of the final image.
@@ -54,9 +59,11 @@ class Transitions:
     def admit(self, rows: Rows, chosen: Tensor, check_all: bool) -> State:
         """`check_all` sends every image's last point to fp32, not only a sample."""
         zeros, logits = torch.zeros_like(chosen), rows.logits[chosen]
+        image = chosen if rows.origin is None else rows.origin[chosen]
         state = {
+            **{name: values.index_select(0, chosen) for name, values in rows.inputs.items()},
             "row": chosen,
-            "clean": rows.clean.index_select(0, chosen),
+            "clean": rows.clean.index_select(0, image),
             "label": rows.label[chosen],
             "key": rows.key[chosen] ^ key_of(self.attack.stream),
             "last_age": zeros + self.attack.last_age,
@@ -66,6 +73,8 @@ class Transitions:
         state |= self.attack.init(state, logits)
         if self.keeps_successes:
             state["kept"] = state["clean"]
+        if self.keeps_peak:
+            state |= {"peak_point": state["x"], "peak": zeros - torch.inf}
         if self.has_doubts:
             state |= dict.fromkeys(("rounded_margin", "close_share"), zeros.float())
             state["band"] = rows.band[chosen]
@@ -82,6 +91,10 @@ class Transitions:
     def observe(self, state: State, logits: Tensor, loss: Tensor) -> State:
         """Count a pass and judge its point, or else doubt it."""
         judged = self.judge(state | {"passes": state["passes"] + ~state["finished"]}, logits)
+        if self.keeps_peak:
+            is_higher = loss > state["peak"]
+            judged["peak"] = torch.where(is_higher, loss, state["peak"])
+            judged["peak_point"] = select(is_higher, state["x"], state["peak_point"])
         if not self.has_doubts:
             return judged
         band, gap = state["band"], margin(logits, state["label"])
@@ -101,8 +114,9 @@ class Transitions:
     def judge(self, state: State, logits: Tensor) -> State:
         allowed = self.attack.allows(state["x"], state["clean"])
         fault = torch.where(is_usable(logits), state["fault"], BAD_OUTPUT)
-        fault = torch.where(allowed, fault, OUT_OF_BOUNDS)
-        wrong = (logits.argmax(1) != state["label"]) & (fault == 0)
+        if not self.attack.leaves_ball:
+            fault = torch.where(allowed, fault, OUT_OF_BOUNDS)
+        wrong = (logits.argmax(1) != state["label"]) & (fault == 0) & allowed
         fooled = state["fooled"] | wrong
         finished = state["finished"] | (fault > 0) | (state["age"] >= state["last_age"])
         if self.stops_early:
@@ -141,19 +155,20 @@ class Transitions:
 
     @property
     def retired_entries(self) -> tuple[str, ...]:
-        return (*RETIRED, "kept" if self.keeps_successes else "x")
+        peak = ("peak", "peak_point") if self.keeps_peak else ()
+        return (*RETIRED, "kept" if self.keeps_successes else "x", *peak)
 
     def retire(self, state: State) -> Found:
-        row, clean, fooled, age, passes, fault, had_gradient, image = (
-            state[name] for name in self.retired_entries
-        )
-        if not self.attack.returns_last:
-            image = select(fooled, image, clean)
-        fault = torch.where(self.attack.allows(image, clean), fault, OUT_OF_BOUNDS)
+        clean, fooled, age = state["clean"], state["fooled"], state["age"]
+        image = state["kept" if self.keeps_successes else "x"]
+        if self.keeps_peak or not self.attack.returns_last:
+            image = select(fooled, image, state["peak_point"] if self.keeps_peak else clean)
+        fault = torch.where(self.attack.allows(image, clean), state["fault"], OUT_OF_BOUNDS)
         if self.attack.uses_gradient:
-            blind = ~had_gradient & ~fooled & (fault == 0) & (age > 0)
+            blind = ~state["had_gradient"] & ~fooled & (fault == 0) & (age > 0)
             fault = torch.where(blind, ZERO_GRADIENT, fault)
-        return Found(row, image, fooled, age, passes, fault)
+        known = {name: state[name] for name in ("fooled", "age", "passes", "peak") if name in state}
+        return Found.of(state["row"], image, fault=fault, **known)
 
 
 def _unless(stays: Tensor, before: State, after: State) -> State:

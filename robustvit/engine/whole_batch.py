@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from robustvit.attacks.base import WholeBatch
-from robustvit.attacks.geometry import per_image
 from robustvit.devices import private_generators
 from robustvit.engine.rows import (
     BAD_GRADIENT,
@@ -16,6 +15,7 @@ from robustvit.engine.rows import (
     is_usable,
 )
 from robustvit.engine.runner import Runner
+from robustvit.images import per_image
 from robustvit.models.attention import attends_to, logits_and_attention
 
 
@@ -25,7 +25,7 @@ class Lent(nn.Module):
     def __init__(self, runner: Runner, reference: bool) -> None:
         super().__init__()
         self.runner, self.classes = runner, len(runner.classes)
-        self.chosen = runner.passes.reference if reference else None
+        self.needs_reference = reference
         # Libraries look at a parameter to learn the device.
         self.anchor = nn.Parameter(torch.zeros((), device=runner.device), requires_grad=False)
         self.gradients: list[Tensor] = []
@@ -41,7 +41,10 @@ class Lent(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self._watched(x)
         # A model that cuts its gradient off gets a zero one, which is then reported.
-        return self.runner(x, self.chosen) + 0 * x.flatten(1)[:, :1]
+        chosen = self.runner.searching(False, x.requires_grad and torch.is_grad_enabled())
+        if self.needs_reference:
+            chosen = self.runner.for_searching(self.runner.passes.reference)
+        return self.runner(x, chosen) + 0 * x.flatten(1)[:, :1]
 
     def with_attention(self, x: Tensor, patch: tuple[int, int]) -> tuple[Tensor, list[Tensor]]:
         network = self.runner.model.network
@@ -72,12 +75,7 @@ def run_whole_batch(attack: WholeBatch, runner: Runner, rows: Rows, transfer: bo
     fault = torch.where(fooled | (fault > 0), fault, model.gradient_fault())
     # It does not say which image took which pass, so each gets the batch's mean.
     passes = torch.full_like(row, (runner.forward_passes - before) // len(row))
-    keeps = fooled | (allowed & (transfer and attack.returns_last))
-    return Found(
-        row,
-        torch.where(per_image(keeps), image, clean),
-        fooled,
-        torch.zeros_like(row),
-        passes,
-        fault,
-    )
+    keeps = fooled | (allowed & ((transfer and attack.returns_last) or runner.is_random))
+    image = torch.where(per_image(keeps), image, clean)
+    # One draw is no verdict on a random model. Its best point is scored afresh in the end.
+    return Found.of(row, image, fooled=fooled & (not runner.is_random), passes=passes, fault=fault)

@@ -19,6 +19,7 @@ from robustvit.data.checking import fingerprint
 from robustvit.data.copies import repeats
 from robustvit.data.image_set import ImageSet
 from robustvit.data.label_spaces import class_order, readable_name
+from robustvit.engine.expectation import FRESH_DRAWS
 from robustvit.engine.runner import Runner
 from robustvit.engine.suite import CLEAN, Cell, Suite
 from robustvit.evaluation.behaviour import AttackTrial, attack_trial, model_behaviour
@@ -33,6 +34,7 @@ from robustvit.results.manifest import (
     FILE_NAME,
     FORMAT_VERSION,
     CellRecord,
+    GradientRecord,
     Manifest,
     ModelRecord,
     read_manifest,
@@ -95,6 +97,7 @@ _CLEAN_CELL = CellRecord(
     threat="none",
     figure="robust",
     targeted=False,
+    adaptive=False,
     parameters={},
     surrogate=None,
     norm=None,
@@ -123,13 +126,14 @@ def _describe_cell(cell: Cell) -> CellRecord:
     ):
         reaches.append(trial.furthest)
     return CellRecord(
-        attack=attack.name,
+        attack=attack.full_name,
         version=attack.version,
-        title=attack.title,
+        title=attack.full_title,
         threat="transfer" if cell.surrogate else "white-box" if attack.uses_gradient else "query",
         figure="top1" if cell.shows_top1 else "distance" if cell.is_curve else "robust",
         targeted=isinstance(attack, TowardGoal),
-        parameters=asdict(attack),
+        adaptive=attack.is_adaptive,
+        parameters=attack.parameters,
         surrogate=cell.surrogate,
         norm=attack.norm,
         eps=attack.bound,
@@ -183,10 +187,23 @@ def _describe_model(runner: Runner, images: ImageSet, gradients: bool) -> ModelR
         class_names={str(at): readable_name(runner.classes[at]) for at in sorted(set(labels))},
         probe={
             "draws": runner.probe.draws,
+            "fresh_draws": FRESH_DRAWS if runner.is_random else 0,
             "ending": runner.probe.ending,
             "logit_range": runner.probe.logit_range,
             "drifted": False,
         },
+        gradient=_describe_gradient(runner),
+    )
+
+
+def _describe_gradient(runner: Runner) -> GradientRecord:
+    found, stand_in = runner.diagnosis, runner.stand_in and runner.stand_in.model
+    return GradientRecord(
+        checked=runner.is_diagnosed,
+        fault=found.fault,
+        ratio=found.ratio,
+        labels_only=found.gives_labels_only,
+        stand_in=f"{stand_in.name}, weights {stand_in.weights_hash()[:12]}" if stand_in else "",
     )
 
 
@@ -215,7 +232,7 @@ def _notes(
             notes.append(f"Patch-Fool rewrote {size} for {runner.model.name}, chosen {how}.")
     for cell in cells:
         if caveat := cell.attack.caveat(len(targets[0].classes)):
-            notes.append(f"{cell.attack.title}: {caveat}.")
+            notes.append(f"{cell.attack.full_title}: {caveat}.")
     return list(dict.fromkeys(filter(None, notes)))
 
 

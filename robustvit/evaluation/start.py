@@ -29,6 +29,7 @@ from robustvit.engine.run import Run
 from robustvit.engine.runner import Runner
 from robustvit.engine.suite import read_suites
 from robustvit.errors import RobustvitError
+from robustvit.evaluation.adaptive import with_adaptive_cells
 from robustvit.evaluation.assumptions import check_assumptions
 from robustvit.evaluation.execution import execute, prepare_export, take_over
 from robustvit.evaluation.model_input import cropped, fitted_to_images
@@ -58,9 +59,10 @@ log = logging.getLogger(__name__)
 def evaluate(
     model: Model | Sequence[Model],
     data: Any = None,
-    suite: str | Path | Sequence[str | Path] = "whitebox",
+    suite: str | Path | Sequence[str | Path] = "fast",
     *,
     surrogates: Model | Sequence[Model] = (),
+    stand_in: Model | None = None,
     labels: str | Path | None = None,
     label_column: str | None = None,
     label_base: int | None = None,
@@ -102,7 +104,8 @@ def evaluate(
     source, description = Source(data, labels, label_column, label_base), describe(description)
     check_surrogates(suites, named_surrogates)
     # A module in memory has no name by which to find its folder again.
-    reusable = not any(isinstance(given, nn.Module) for given in models + named_surrogates)
+    others = named_surrogates if stand_in is None else [*named_surrogates, stand_in]
+    reusable = not any(isinstance(given, nn.Module) for given in models + others)
     if not (reusable or out) and rank_and_world()[1] > 1:
         raise RobustvitError("ranks that share a module in memory need one run folder; give out=")
 
@@ -118,7 +121,7 @@ def evaluate(
             log.info("%s", account(runner, images))
             return runner
 
-        loaded = load_all(models, description, SHARED_WITH_SURROGATES if named_surrogates else ())
+        loaded = load_all(models, description, SHARED_WITH_SURROGATES if others else ())
         available = choose_images(source, split, loaded, needs_labels=False)
         images = checked_sample(available, loaded, split, limit, seed, skip_unreadable)
         for note in (images.account, *images.notes):
@@ -146,6 +149,13 @@ def evaluate(
         crafters = {found.name: runner_for(found) for found in chosen}
         # A surrogate that guesses would make every target look robust.
         check_assumptions(crafters.values(), images, available, allow_chance or dry_run)
+        guide = None
+        if stand_in is not None:
+            shared = {key: description[key] for key in description.keys() & SHARED_WITH_SURROGATES}
+            (found,) = load_all([stand_in], shared, optional=shared)
+            guide = runner_for(fitted_to_images(found, images, targets[0].model.preprocessing))
+            check_assumptions([guide], images, available, allow_chance)
+        cells = with_adaptive_cells(cells, targets, images, guide)
 
         manifest = describe_run(
             images, len(available), targets, list(crafters.values()), suites, cells, seed
@@ -179,14 +189,15 @@ def evaluate(
         )
 
         export = Export(Path(save_adversarial), images) if save_adversarial else None
-        # A saved image belongs to one cell, so cells do not share a run then.
-        jobs = plan(cells, nest=not export)
+        # A saved image belongs to one cell, so cells do not share a run then. Nor do they on a
+        # random model, where each cell's own last point is scored.
+        jobs = plan(cells, nest=not (export or any(target.is_random for target in targets)))
         # Nor can a hash vouch for a user's own code in memory, or for a random model.
         in_memory = any(isinstance(given, nn.Module) for given in named_surrogates)
         steady = [
             runner
             for runner in crafters.values()
-            if runner.probe.draws == 1 and (runner.profile.is_stock or not in_memory)
+            if not runner.is_random and (runner.profile.is_stock or not in_memory)
         ]
         crafted = CraftedCache(store, steady) if store and store.cap else None
         run = Run(images, targets, crafters, jobs, ledger, seed, export, crafted)

@@ -94,8 +94,8 @@ def _weakest_classes(content: Content) -> Table:
             summary.verdicts[target, cell],
             summary.manifest["targets"][target]["class_names"],
         )
-        counts = np.bincount(verdicts.label)
-        shares = 100 * np.bincount(verdicts.label, verdicts.robust) / counts.clip(min=1)
+        counts, right = np.bincount(verdicts.label), verdicts.expected(verdicts.robust)
+        shares = 100 * np.bincount(verdicts.label, right) / counts.clip(min=1)
         enough = np.flatnonzero(counts >= LEAST_IMAGES_A_CLASS)
         for label in enough[np.argsort(shares[enough], kind="stable")][:WEAKEST_CLASSES]:
             figure = accuracy_text(shares[label], int(counts[label]))

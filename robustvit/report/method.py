@@ -91,6 +91,8 @@ def method(summary: Summary) -> list[str]:
                 f"{role[:-1].capitalize()} {name}: {model['description']}; weights "
                 f"{model['weights'][:12]}; {model['input']}."
             )
+            if stand_in := model["gradient"]["stand_in"]:
+                lines.append(f"Stand-in for {name}: {stand_in}.")
     reduced = sum(verdicts.reduced_precision for verdicts in summary.verdicts.values())
     if manifest["precision"] == "fp32":
         lines.append("Attacks and verdicts ran in fp32.")

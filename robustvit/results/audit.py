@@ -1,7 +1,8 @@
 """Did the evaluation itself work? Each check reads only the run folder."""
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations, product
 
 import numpy as np
@@ -17,6 +18,16 @@ from robustvit.results.worst_case import is_unbounded
 WIDEST_SANE_LOGITS = 300
 # Fewer steps than this are a fixed recipe, not an attempt to converge.
 LEAST_STEPS_TO_CONVERGE = 20
+MEANS_TITLES = {
+    "gradient": "its own gradient",
+    "smoothed gradient": "smoothed gradients",
+    "inner scores": "its last layer's scores",
+    "bpda": "the gradient at its first layer (BPDA)",
+    "inner network": "transfer from its inner network",
+    "stand-in": "the stand-in",
+    "queries": "queries",
+    "decisions": "queries for its decision",
+}
 
 
 @dataclass(frozen=True)
@@ -33,9 +44,11 @@ class Evidence:
     def __init__(self, summary: Summary, target: str) -> None:
         self.summary, self.target = summary, target
         self.probe = summary.manifest["targets"][target]["probe"]
+        self.gradient = summary.manifest["targets"][target]["gradient"]
         self.rows = [r for r in summary.rows if r.target == target and r.complete and r.norm]
         self.white_box = [row for row in self.rows if self.threat(row) == "white-box"]
         self.iterative = [row for row in self.white_box if row.eps and row.steps != 1]
+        self.adaptive = [row for row in self.white_box if self.cell(row)["adaptive"]]
         # Random starts and near ties move a few images either way.
         self.slack = 2 + 0.02 * summary.n
 
@@ -67,11 +80,44 @@ def deterministic(evidence: Evidence) -> Finding:
         return Finding("flag", detail, ("clean", *_ids(evidence.rows)), "freeze the model's state")
     if draws == 1:
         return Finding("pass", "Repeated passes on a fixed image gave the same output.")
-    detail = (
-        f"Outputs are random. Gradients are averaged over {draws} draws, "
-        "and one wrong draw counts as a mistake."
-    )
+    fresh = evidence.probe["fresh_draws"]
+    scoring = f"figures are expected accuracies, from {fresh} fresh draws an image"
+    detail = f"Outputs are random. Gradients are averaged over {draws} draws, and "
+    detail += f"{scoring if fresh else 'one wrong draw counts as a mistake'}."
     return Finding("flag", detail, _ids(evidence.rows), "expect it to vary between runs", True)
+
+
+def gradient_predicts_change(evidence: Evidence) -> Finding:
+    found = evidence.gradient
+    if not found["checked"]:
+        return _needs("a white-box or a query attack")
+    if not found["fault"]:
+        if found["ratio"] is None:
+            return Finding("pass", "The model gives a gradient.")
+        return Finding(
+            "pass", f"A step changed the margin by {found['ratio']:.2f} of the forecast."
+        )
+    detail = f"Plain attacks are misled: {found['fault']}."
+    queried = [row for row in evidence.rows if evidence.threat(row) == "query"]
+    replaced = [row for row in queried if found["labels_only"] and row.attack == "square"]
+    if replaced:
+        detail += f" RayS ran in place of Square in {some_of(_ids(replaced))}."
+    if not evidence.white_box:
+        if not replaced:
+            return Finding("pass", f"No attack followed the gradient, although {found['fault']}.")
+        return Finding("flag", detail, _ids(replaced), "compare it by --suite label-only", True)
+    cells = _ids(evidence.white_box + replaced)
+    if not evidence.adaptive:
+        return Finding("flag", detail, cells, "use --suite fast")
+    means: Counter[str] = Counter()
+    for row in evidence.adaptive:
+        means |= evidence.summary.verdicts[evidence.target, row.cell].means
+    if means:
+        worked = ", ".join(
+            f"{count} by {MEANS_TITLES[name]}" for name, count in means.most_common()
+        )
+        detail += f" Images fooled: {worked}."
+    return Finding("flag", detail, cells, f"read {some_of(_ids(evidence.adaptive))}", True)
 
 
 def logits(evidence: Evidence) -> Finding:
@@ -103,14 +149,15 @@ def gradients(evidence: Evidence) -> Finding:
             if evidence.white_box
             else _needs("a white-box attack")
         )
-    verdicts = (evidence.summary.verdicts[evidence.target, row.cell] for row in faulty)
+    verdicts = [evidence.summary.verdicts[evidence.target, row.cell] for row in faulty]
     causes = some_of(dict.fromkeys(cause for v in verdicts for cause in v.errors))
-    most = max(row.errors for row in faulty)
-    detail = f"{causes.capitalize()} on up to {most} images, which count as not robust."
-    advice = (
-        "mend the attack" if "bounds" in causes else "mend the model, or use --suite blackbox-query"
-    )
-    return Finding("flag", detail, _ids(faulty), advice)
+    detail = f"{causes.capitalize()} on up to {max(row.errors for row in faulty)} images"
+    if any((v.faulty & v.robust).any() for v in verdicts):
+        return Finding(
+            "flag", f"{detail}, which that left unattacked.", _ids(faulty), "use --suite fast"
+        )
+    advice = "mend the attack" if "bounds" in causes else "mend the model"
+    return Finding("flag", f"{detail}, which count as not robust.", _ids(faulty), advice)
 
 
 def _beaten(evidence: Evidence, strong: list[Result], weak: list[Result], needs: str) -> Finding:
@@ -128,7 +175,7 @@ def _beaten(evidence: Evidence, strong: list[Result], weak: list[Result], needs:
                 f"{rival.cell} fools {lead} more images than {some_of(_ids(peers))}, "
                 "so those figures are too high."
             )
-            return Finding("flag", detail, _ids(peers), "use --suite autoattack")
+            return Finding("flag", detail, _ids(peers), "use --suite fast")
     if not leads:
         return _needs(needs)
     _, weaker, stronger = max(leads)
@@ -180,7 +227,7 @@ def success_rises_with_budget(evidence: Evidence) -> Finding:
     too_high = [large for _, _, large in failing]
     # One long step often overshoots. The worst case then counts the shorter step's successes.
     is_one_step = all(row.steps == 1 for row in too_high)
-    advice = "read the worst case" if is_one_step else "use --suite autoattack"
+    advice = "read the worst case" if is_one_step else "use --suite fast"
     return Finding("flag", f"{counts}.", _ids(too_high), advice, is_one_step)
 
 
@@ -194,7 +241,7 @@ def unbounded_attack_succeeds(evidence: Evidence) -> Finding:
         return _needs("an attack at 255/255")
     if left := max(map(_left, unbounded)):
         detail = f"{left} images withstand any change at all, so the gradients mislead."
-        return Finding("flag", detail, _ids(evidence.white_box), "use --suite blackbox-query")
+        return Finding("flag", detail, _ids(evidence.white_box), "use --suite fast")
     return Finding("pass", f"No image is left by {some_of(_ids(unbounded))}.")
 
 
@@ -247,16 +294,26 @@ def _needs(what: str) -> Finding:
 
 
 CHECKS: list[Callable[[Evidence], Finding]] = [
-    *(deterministic, logits, logit_scale, gradients, iterative_beats_one_step),
+    *(deterministic, gradient_predicts_change, logits, logit_scale, gradients),
+    iterative_beats_one_step,
     *(white_box_beats_black_box, success_rises_with_budget, unbounded_attack_succeeds, converged),
     steps_reach_budget,
 ]
 
 
+def _explained(finding: Finding, evidence: Evidence) -> Finding:
+    """Weak plain attacks are no news on a model that misleads them, if an adaptive one has run."""
+    plain = set(_ids(evidence.white_box)) - set(_ids(evidence.adaptive))
+    is_known = evidence.gradient["fault"] and evidence.adaptive and set(finding.cells) <= plain
+    if finding.status != "flag" or not is_known:
+        return finding
+    return replace(finding, advice=f"read {some_of(_ids(evidence.adaptive))}", is_mended=True)
+
+
 def audit(summary: Summary) -> dict[tuple[str, str], Finding]:
     """By target and check."""
     return {
-        (evidence.target, check.__name__.replace("_", "-")): check(evidence)
+        (evidence.target, check.__name__.replace("_", "-")): _explained(check(evidence), evidence)
         for evidence in (Evidence(summary, target) for target in summary.manifest["asked"])
         for check in CHECKS
     }

@@ -101,7 +101,7 @@ def _over_images(summary: Summary) -> Iterator[Comparison]:
                 continue
             ours, theirs = (summary.shown(t, name) for t in (target, baseline))
             if cell["figure"] == "distance":  # clean accuracy has a comparison of its own
-                both = summary.shown(target, "clean") & summary.shown(baseline, "clean")
+                both = np.all([summary.verdicts[t, "clean"].robust for t in (target, baseline)], 0)
                 ours, theirs = ours[both], theirs[both]
             wins, losses = int((ours > theirs).sum()), int((ours < theirs).sum())
             if cell["figure"] == "distance":
@@ -111,7 +111,11 @@ def _over_images(summary: Summary) -> Iterator[Comparison]:
                     statistics.median(changes if len(changes) else np.zeros(1)),
                 )
             else:
-                unit, estimate = "points", statistics.paired_difference(wins, losses, summary.n)
+                # A random model wins or loses a share of an image.
+                changes = ours.astype(float) - theirs
+                won, lost = (float(side.clip(min=0).sum()) for side in (changes, -changes))
+                unit, estimate = "points", statistics.paired_difference(won, lost, summary.n)
+                wins, losses = round(won), round(lost)
             yield Comparison(
                 target,
                 baseline,

@@ -53,6 +53,10 @@ def _model_change(old: ModelRecord, new: ModelRecord, name: str, any_images: boo
         return f"other labels for {name}"
     if old["probe"]["drifted"] != new["probe"]["drifted"]:
         return f"a {name} that changed with use"
+    if old["probe"]["fresh_draws"] != new["probe"]["fresh_draws"]:
+        return f"another way of scoring the random {name}"
+    if len({g["stand_in"] for g in (old["gradient"], new["gradient"]) if g["checked"]}) > 1:
+        return f"another stand-in for {name}"
     if len({old["reached_code"], new["reached_code"]} - {""}) > 1:
         return f"other code in the passes of {name}"
     return None if is_same_network(old, new) else f"a {name} that gave other outputs or gradients"
@@ -97,7 +101,21 @@ def conflict(old: Manifest, new: Manifest, any_images: bool = False) -> str | No
         for name, cell in new["cells"].items()
         if name in old["cells"]
     ]
+    changes += [
+        f"attacks on {name} from before its gradient was found to mislead"
+        for name in old["targets"].keys() & new["targets"].keys()
+        if any(
+            _was_attacked_unchecked(first, name) and second["targets"][name]["gradient"]["fault"]
+            for first, second in ((old, new), (new, old))
+        )
+    ]
     return next(filter(None, changes), None)
+
+
+def _was_attacked_unchecked(manifest: Manifest, target: str) -> bool:
+    threats = {manifest["cells"][cell]["threat"] for cell in manifest["asked"].get(target, ())}
+    is_checked = manifest["targets"][target]["gradient"]["checked"]
+    return not is_checked and bool(threats & {"white-box", "query"})
 
 
 def joined(old: Manifest, new: Manifest) -> Manifest:
@@ -108,6 +126,8 @@ def joined(old: Manifest, new: Manifest) -> Manifest:
         for name in old[role].keys() & new[role].keys():
             # The first probes stay, so that many small changes cannot add up unnoticed.
             both[role][name]["behaviour"] |= old[role][name]["behaviour"]
+            findings = (new[role][name]["gradient"], old[role][name]["gradient"])
+            both[role][name]["gradient"] = max(findings, key=lambda g: (g["fault"], g["checked"]))
     both["cells"] = old["cells"] | both["cells"]
     for name in old["cells"].keys() & new["cells"].keys():
         both["cells"][name]["behaviour"] |= old["cells"][name]["behaviour"]

@@ -12,7 +12,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 from robustvit.errors import RobustvitError
 from robustvit.files import write_text
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_NAME = "manifest.json"
 # What a model or an attack did on fixed probes, as a few numbers for each.
 Behaviour = dict[str, list[float]]
@@ -31,10 +31,28 @@ class DataRecord(TypedDict):
 
 class ProbeRecord(TypedDict):
     draws: int
+    # Of a random model: the draws that score each image. With 0, one wrong draw was a mistake.
+    fresh_draws: int
     ending: str | None
     logit_range: float
     # Its outputs changed with use during the run.
     drifted: bool
+
+
+class GradientRecord(TypedDict):
+    """Whether a target's gradient predicts its real change."""
+
+    checked: bool
+    # Why it does not, as a clause.
+    fault: str
+    # The real change over the predicted one.
+    ratio: float | None
+    labels_only: bool
+    # The name and the weights' hash of a model that the user gave for its gradient.
+    stand_in: str
+
+
+UNCHECKED = GradientRecord(checked=False, fault="", ratio=None, labels_only=False, stand_in="")
 
 
 class ModelRecord(TypedDict):
@@ -56,6 +74,7 @@ class ModelRecord(TypedDict):
     labels: str
     class_names: dict[str, str]
     probe: ProbeRecord
+    gradient: GradientRecord
 
 
 class CellRecord(TypedDict):
@@ -65,6 +84,8 @@ class CellRecord(TypedDict):
     threat: Literal["none", "white-box", "query", "transfer"]
     figure: Literal["robust", "top1", "distance"]
     targeted: bool
+    # It sees through defences by itself.
+    adaptive: bool
     parameters: dict[str, Any]
     surrogate: str | None
     norm: str | None
@@ -139,9 +160,13 @@ def _damaged(path: Path, where: str = "") -> RobustvitError:
 
 
 def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
-    """The one place that knows what format 1 lacked."""
-    if stored["format_version"] == FORMAT_VERSION:
-        return stored
+    """The one place that knows what earlier formats lacked."""
+    for upgrade in (_from_format_1, _from_format_2)[stored["format_version"] - 1 :]:
+        upgrade(stored)
+    return stored | {"format_version": FORMAT_VERSION}
+
+
+def _from_format_1(stored: dict[str, Any]) -> None:
     stored["data"] = {"description": "", "unlabelled": False} | stored["data"]
     for model in (*stored["targets"].values(), *stored["surrogates"].values()):
         model.setdefault("kept", None)
@@ -157,7 +182,13 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
         step, steps = stepping.get("step_size", stepping.get("alpha")), stepping.get("steps")
         cell |= {"version": 1, "reach": step * steps if step and steps else None}
         cell |= {"behaviour": {}, "code": parameters.pop("code", ""), "reached_code": ""}
-    return stored | {"format_version": FORMAT_VERSION}
+
+
+def _from_format_2(stored: dict[str, Any]) -> None:
+    for model in (*stored["targets"].values(), *stored["surrogates"].values()):
+        model["probe"]["fresh_draws"], model["gradient"] = 0, UNCHECKED
+    for cell in stored["cells"].values():
+        cell["adaptive"] = False
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

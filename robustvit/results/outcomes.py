@@ -34,8 +34,11 @@ SCHEMA = pa.schema(
         "passes": pa.int64(),
         "precision": pa.string(),
         "error": pa.string(),
+        "share": pa.float32(),
+        "means": pa.string(),
     }
 )
+SINCE_FORMAT_3 = ("share", "means")
 # A kill loses at most this much finished work.
 SHARD_SECONDS, SHARD_ROWS = 10, 20_000
 
@@ -60,7 +63,10 @@ def read_outcomes(folder: Path) -> Iterator[Outcomes]:
     for path in sorted((folder / "outcomes").glob("*.parquet")):
         try:
             with pq.ParquetFile(path, page_checksum_verification=True) as file:
-                table = file.read(use_threads=False).select(SCHEMA.names).drop_columns("image")
+                table = file.read(use_threads=False)
+            for name in set(SINCE_FORMAT_3) - set(table.column_names):
+                table = table.append_column(name, pa.nulls(len(table), SCHEMA.field(name).type))
+            table = table.select(SCHEMA.names).drop_columns("image")
         except (pa.ArrowException, OSError, KeyError):
             _warn_once(path.absolute())
             continue

@@ -45,7 +45,7 @@ def estimate_text(estimate: Estimate, signed: bool = False) -> str:
     return (value if np.isnan(estimate[1]) else value + span).format(*estimate)
 
 
-def paired_difference(wins: int, losses: int, n: int) -> Estimate:
+def paired_difference(wins: float, losses: float, n: int) -> Estimate:
     """Bonett and Price's interval: Wald's, with one more win and one more loss."""
     won, lost = (wins + 1) / (n + 2), (losses + 1) / (n + 2)
     reach = Z * np.sqrt((won + lost - (won - lost) ** 2) / (n + 2))

@@ -17,7 +17,7 @@ from robustvit.results.reuse import listed_count
 from robustvit.results.statistics import interval
 from robustvit.results.worst_case import distance_limit, threat_models
 
-PER_IMAGE = ("clean_correct", "robust", "top1", "hit", "distance", "passes", "label")
+PER_IMAGE = ("clean_correct", "robust", "top1", "hit", "distance", "passes", "label", "share")
 SHOWN_SETTINGS = ("attack", "surrogate", "norm", "eps", "steps")
 
 
@@ -34,14 +34,18 @@ class Verdicts:
     passes: np.ndarray
     label: np.ndarray
     distance: np.ndarray
+    # Of a random model, the share of fresh draws that are right. Otherwise NaN.
+    share: np.ndarray
     reduced_precision: int = 0
     # The causes of the faults.
     errors: Counter[str] = field(default_factory=Counter)
+    # How many images each of an adaptive attack's means has fooled.
+    means: Counter[str] = field(default_factory=Counter)
 
     @classmethod
     def empty(cls, n: int) -> "Verdicts":
         arrays: list[Any] = [*np.zeros((6, n), dtype=bool), *np.zeros((2, n), dtype=np.int32)]
-        return cls(*arrays, np.full(n, np.nan, dtype=np.float32))  # type: ignore[call-arg]
+        return cls(*arrays, *np.full((2, n), np.nan, dtype=np.float32))  # type: ignore[call-arg]
 
     def add(self, outcomes: Outcomes) -> None:
         # Folders that are reported together may both hold an outcome.
@@ -53,6 +57,11 @@ class Verdicts:
         self.reduced_precision += sum(p not in (None, "fp32") for p in columns["precision"])
         self.faulty[index] = columns["error"].astype(bool)
         self.errors.update(filter(None, columns["error"]))
+        self.means.update(filter(None, columns["means"]))
+
+    def expected(self, verdicts: np.ndarray) -> np.ndarray:
+        """`verdicts`, or else the chance of each, if the model is random."""
+        return verdicts if np.isnan(self.share).all() else np.nan_to_num(self.share).astype(float)
 
     @property
     def flipped(self) -> np.ndarray:
@@ -168,14 +177,18 @@ class Summary:
         worst, first = Verdicts.empty(self.n), self.verdicts[target, members[0]]
         worst.label, worst.clean_correct = first.label, first.clean_correct
         worst.done, worst.robust = first.done.copy(), first.clean_correct.copy()
+        has_adaptive = any(self.cells[member]["adaptive"] for member in members)
         for source in self.sources(target, name):
             verdicts, attack = self.verdicts[target, source], self.cells[source]
             limit = distance_limit(cell, attack, self.manifest["targets"][target])
             worst.robust &= ~(verdicts.flipped & (verdicts.distance <= limit))
             worst.done &= verdicts.done
             if source in members:
-                worst.robust &= verdicts.robust if attack["eps"] else ~verdicts.faulty
-                worst.faulty |= verdicts.faulty
+                is_invalid = verdicts.faulty & ~verdicts.robust
+                worst.robust &= verdicts.robust if attack["eps"] else ~is_invalid
+                # An attack that had no gradient to follow says nothing against an adaptive one.
+                worst.faulty |= is_invalid if has_adaptive else verdicts.faulty
+                worst.share = np.fmin(worst.share, verdicts.share)
         return worst
 
     def sources(self, target: str, cell: str) -> list[str]:
@@ -185,8 +198,10 @@ class Summary:
 
     def shown(self, target: str, cell: str) -> np.ndarray:
         """For each image, the value that the cell's figure sums up."""
-        name = {"distance": "smallest"}.get(figure := self.cells[cell]["figure"], figure)
-        return getattr(self.verdicts[target, cell], name)
+        verdicts, figure = self.verdicts[target, cell], self.cells[cell]["figure"]
+        if figure == "distance":
+            return verdicts.smallest
+        return verdicts.expected(getattr(verdicts, figure))
 
     def _result(self, target: str, cell_id: str) -> Result:
         verdicts, cell = self.verdicts[target, cell_id], self.cells[cell_id]
@@ -194,8 +209,9 @@ class Summary:
         row: dict[str, Any] = {key: value for key, value in cell.items() if key in SHOWN_SETTINGS}
         row |= {"n": n, "errors": int(verdicts.faulty.sum()), "labelled": self.labelled}
         if n == self.n:
-            correct = int(verdicts.robust.sum())
-            row |= {"complete": True, "correct": correct, "accuracy": 100 * correct / n}
+            expected = float(verdicts.expected(verdicts.robust).sum())
+            correct = round(expected)
+            row |= {"complete": True, "correct": correct, "accuracy": 100 * expected / n}
             row["ci_low"], row["ci_high"] = interval(correct, n)
             row |= _attack_figures(verdicts, cell) if cell["norm"] else {}
         return Result(target, cell_id, **row)
@@ -220,8 +236,9 @@ def _attack_figures(verdicts: Verdicts, cell: CellRecord) -> dict[str, float]:
     if "members" not in cell:
         figures["mean_passes"] = float(verdicts.passes.mean())
     if has_top1(cell):
-        figures["top1"] = 100 * int(verdicts.top1.sum()) / n
-        figures["top1_ci_low"], figures["top1_ci_high"] = interval(int(verdicts.top1.sum()), n)
+        right = float(verdicts.expected(verdicts.top1).sum())
+        figures["top1"] = 100 * right / n
+        figures["top1_ci_low"], figures["top1_ci_high"] = interval(round(right), n)
     if not (attacked := verdicts.clean_correct).any():
         return figures
     figures["success_rate"] = 100 * int(verdicts.flipped.sum()) / int(attacked.sum())

@@ -37,6 +37,7 @@ def threat_models(cells: dict[str, CellRecord]) -> dict[str, CellRecord]:
             worst = found[name] = cell.copy()
             worst.update({"attack": "worst case", "title": "Worst case", "figure": "robust"})
             worst.update({"surrogate": None, "steps": None, "reach": None, "parameters": {}})
+            worst["adaptive"] = False
             worst.update({"members": members, "others": [n for n in allowed if n not in members]})
     return found
 

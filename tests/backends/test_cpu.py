@@ -332,14 +332,14 @@ def test_a_kernel_that_fails_in_mid_run_costs_only_speed(monkeypatch, caplog):
         nn.Conv2d(1, 64, 3), nn.Conv2d(64, 32, 3), nn.Flatten(), nn.Linear(512, 10)
     )
     options = {"only": "pgd7-16", "allow_chance": True}
-    sound = robustvit.evaluate(network, digit_dataset(), **options)
+    sound = robustvit.evaluate(network, digit_dataset(), "whitebox", **options)
     real = onednn.Convolution.backward
     monkeypatch.setattr(
         onednn.Convolution,
         "backward",
         lambda s, g, shape: real(s, g if len(g) == 1 else None, shape),
     )
-    failing = robustvit.evaluate(network, digit_dataset(), **options)
+    failing = robustvit.evaluate(network, digit_dataset(), "whitebox", **options)
     assert "tuned back end failed" in caplog.text
     assert verdicts(failing.folder) == verdicts(sound.folder)
 

@@ -26,12 +26,13 @@ from robustvit.attacks.bim import BIM
 from robustvit.attacks.cw import CW
 from robustvit.attacks.diverse import BSR
 from robustvit.attacks.fgsm import FGSM
-from robustvit.attacks.l2 import APGDL2
 from robustvit.attacks.mi import MI
 from robustvit.attacks.pgd import PGD
+from robustvit.attacks.rays import RayS
 from robustvit.attacks.smallest import Smallest
 from robustvit.attacks.square import Square
 from robustvit.attacks.targeted import TargetedMI
+from robustvit.attacks.trials import Ascent
 from robustvit.backends.cuda import Cuda
 from robustvit.data.preprocessing import Preprocessing, as_floats
 from robustvit.devices import fp32_products
@@ -45,10 +46,12 @@ STEPPERS = [
     *(kind(eps=0.1) for kind in (FGSM, BIM, PGD, MI, APGD, Square)),
     TowardRival(eps=0.1, rank=2),
     CW(),
-    APGDL2(eps=0.5),
+    APGD(norm="l2", eps=0.5),
     Smallest(),
     TargetedMI(eps=0.1),
     BSR(eps=0.1),
+    RayS(eps=0.1),
+    Ascent(eps=0.1, steps=3, first_step=1.0, last_step=0.0),
 ]
 
 
@@ -219,7 +222,7 @@ def test_whitebox_compiles_the_full_batch_only_and_changes_no_outcome(monkeypatc
     monkeypatch.setattr(torch, "compile", counting)
     options = {"batch_size": 16, "device": "cpu"}
     runs = [
-        robustvit.evaluate(hard_model(), digit_dataset(60), compile=c, **options)
+        robustvit.evaluate(hard_model(), digit_dataset(60), "whitebox", compile=c, **options)
         for c in (True, False)
     ]
     # With and without a gradient; one for each of FGSM, PGD and CW, whatever their budgets.
@@ -234,7 +237,7 @@ def test_a_compiler_that_fails_costs_only_speed(monkeypatch, caplog):
 
     monkeypatch.setattr(torch, "compile", lambda function, **options: broken)
     runs = [
-        robustvit.evaluate(hard_model(), digit_dataset(), batch_size=8, compile=c)
+        robustvit.evaluate(hard_model(), digit_dataset(), "whitebox", batch_size=8, compile=c)
         for c in (True, False)
     ]
     assert verdicts(runs[0].folder) == verdicts(runs[1].folder)
@@ -294,9 +297,12 @@ def test_bytes_become_the_same_floats_on_a_gpu():
 )
 def test_a_gpu_gives_the_cpus_table(digits_checkpoint, caplog, precision, compile):
     options = {"suite": ["whitebox", "blackbox-query"], "only": "fgsm-16,pgd7-16,cw-20,square-50"}
-    expected = robustvit.evaluate(digits_checkpoint, device="cpu", out="cpu", **options)
+    expected = robustvit.evaluate(
+        digits_checkpoint, suite="whitebox", device="cpu", out="cpu", **options
+    )
     found = robustvit.evaluate(
         digits_checkpoint,
+        suite="whitebox",
         device="cuda",
         precision=precision,
         compile=compile,
@@ -308,6 +314,24 @@ def test_a_gpu_gives_the_cpus_table(digits_checkpoint, caplog, precision, compil
         assert abs(ours.correct - theirs.correct) <= (2 if precision == "fp32" else 8)
         assert ours.errors == 0
     assert "going on without it" not in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_gpu_sees_through_what_the_cpu_sees_through(precision):
+    targets = [
+        hard_model(),
+        Then(hard_model(), before=lambda x: (16 * x).round() / 16),
+        Then(hard_model(), before=lambda x: x + 0.05 * torch.randn_like(x)),
+    ]
+    options = {"suite": ["fast", "label-only"], "eps": 0.15, "precision": precision}
+    for target, suites in zip(targets, (2, 1, 1), strict=True):
+        settings = options | {"suite": options["suite"][:suites]}
+        ours, theirs = (
+            robustvit.evaluate(target, digit_dataset(20), device=device, **settings).rows
+            for device in ("cuda", "cpu")
+        )
+        assert all(abs(a.correct - b.correct) <= 2 for a, b in zip(ours, theirs, strict=True))
 
 
 @pytest.mark.gpu

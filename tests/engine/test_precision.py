@@ -191,7 +191,9 @@ def test_the_default_follows_the_processor_but_a_begun_run_goes_on_as_it_began(m
 
     def attack(fastest, **options):
         monkeypatch.setattr(TunedCpu, "fast_precision", lambda device: fastest)
-        return robustvit.evaluate("toys:stored_model", data, **DIGIT_SHAPE, **ON_A_CPU, **options)
+        return robustvit.evaluate(
+            "toys:stored_model", data, "whitebox", **DIGIT_SHAPE, **ON_A_CPU, **options
+        )
 
     assert attack("bf16", seed=9).manifest["precision"] == "fp32"  # too small a model to gain
     monkeypatch.setattr(runner, "MIN_FLOPS_FOR_REDUCING", 0)

@@ -46,9 +46,12 @@ def test_outputs_that_depend_on_the_batch_are_refused_and_the_model_is_untouched
 def test_parts_that_eval_does_not_reach_run_in_evaluation_mode_and_come_back_unchanged():
     hidden = nn.Sequential(nn.BatchNorm2d(1, eps=1e-12), nn.Dropout(0.5))
     summary = robustvit.evaluate(
-        Then(hard_model(), before=lambda x: hidden(x)), digit_dataset(100), only="pgd7-8"
+        Then(hard_model(), before=lambda x: hidden(x)),
+        digit_dataset(100),
+        "whitebox",
+        only="pgd7-8",
     )
-    plain = robustvit.evaluate(hard_model(), digit_dataset(100), only="pgd7-8")
+    plain = robustvit.evaluate(hard_model(), digit_dataset(100), "whitebox", only="pgd7-8")
     assert [row.correct for row in summary.rows] == [row.correct for row in plain.rows]
     assert hidden.training and hidden[0].num_batches_tracked == 0 and hidden[0].weight.requires_grad
 

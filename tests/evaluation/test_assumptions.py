@@ -114,5 +114,5 @@ def test_python_callers_are_told_of_keywords_and_the_command_of_options(command)
         'give label_column= or split="all"; size=(24, 32), allow_chance=True goes on (`a --b`)'
     )
     with pytest.raises(RobustvitError, match=r"^limit= must be"):
-        robustvit.evaluate(hard_model(), digit_dataset(), limit=0)
+        robustvit.evaluate(hard_model(), digit_dataset(), "whitebox", limit=0)
     assert "--data nowhere:" in command("attack --suite clean --target toys:mlp --data nowhere")[2]

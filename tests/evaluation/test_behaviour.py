@@ -3,7 +3,7 @@
 import json
 import shutil
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from toys import Then, digit_dataset, hard_model, outcome_rows, suite_file
 import robustvit
 from robustvit import RobustvitError
 from robustvit.attacks import attack_classes
-from robustvit.attacks.base import WholeBatch
+from robustvit.attacks.base import AnyNorm, WholeBatch
 from robustvit.attacks.fgsm import FGSM
 from robustvit.evaluation.behaviour import attack_trial
 
@@ -114,7 +114,9 @@ def test_a_rule_that_acts_only_near_the_boundary_is_part_of_the_behaviour():
 def test_another_runs_shards_and_dangling_names_are_noticed(command):
     for out, power in (("a", 1), ("b", 3)):
         model = Then(hard_model(), before=lambda x, power=power: x**power)
-        robustvit.evaluate(model, digit_dataset(100), only="fgsm-16", out=out, allow_chance=True)
+        robustvit.evaluate(
+            model, digit_dataset(100), "whitebox", only="fgsm-16", out=out, allow_chance=True
+        )
     shutil.copytree("b/outcomes", "a/outcomes", dirs_exist_ok=True)
     assert "contradict each other" in command("report a")[2]
     manifest = json.loads(Path("b/manifest.json").read_text())
@@ -145,26 +147,32 @@ def short(kind):
     return kind(**{f.name: settings[f.name] for f in fields(kind) if f.name in settings})
 
 
-def trace(kind):
-    attack = short(kind)
+def trace(attack):
     return attack_trial(attack, attack.only_transfers).behaviour["hard/points"]
 
 
 # The others are another library's code, or need a ViT.
-OURS = {n: k for n, k in attack_classes().items() if not issubclass(k, WholeBatch)}
+KINDS = [kind for kind in attack_classes().values() if not issubclass(kind, WholeBatch)]
+ATTACKS = [short(kind) for kind in KINDS]
+ATTACKS += [replace(attack, norm="l2") for attack in ATTACKS if isinstance(attack, AnyNorm)]
+OURS = {attack.full_name: attack for attack in ATTACKS}
 
 
 @pytest.mark.parametrize("name", OURS)
 def test_an_attack_that_changes_raises_its_version(name):
-    """After a change, raise the version and add `trace(kind)` to the file under its new key."""
+    """After a change, raise the version and add `trace(attack)` to the file under its new key."""
     recorded = json.loads(Path(__file__).with_name("attack_traces.json").read_text())
-    then = np.array(recorded[f"{name}, version {short(OURS[name]).version}"])
+    then = np.array(recorded[f"{name}, version {OURS[name].version}"])
     assert np.linalg.norm(trace(OURS[name]) - then) < 0.1 * np.linalg.norm(then)
 
 
 @pytest.mark.parametrize("n", [7, 90, None])
 def test_a_manifest_with_a_wrong_count_is_named_and_repaired(command, n):
-    run = lambda: robustvit.evaluate(hard_model(), digit_dataset(), only="fgsm-4", out="run")  # noqa: E731
+    def run():
+        return robustvit.evaluate(
+            hard_model(), digit_dataset(), "whitebox", only="fgsm-4", out="run"
+        )
+
     expected, path = run().rows, Path("run/manifest.json")
     manifest = json.loads(path.read_text())
     manifest["data"]["n"] = n

@@ -75,7 +75,7 @@ def test_steps_that_end_short_of_the_budget_are_marked_and_fail_the_gate(setting
 
 
 def test_the_papers_cells_keep_their_steps_and_say_so():
-    summary = robustvit.evaluate(hard_model(), digit_dataset(), only="*-16,pgd5-8")
+    summary = robustvit.evaluate(hard_model(), digit_dataset(), "whitebox", only="*-16,pgd5-8")
     content = Content(summary)
     marks = {cell: content.shortfall("Sequential", cell) for cell in summary.cells}
     assert {cell: mark for cell, mark in marks.items() if mark} == {
@@ -106,12 +106,12 @@ def test_worst_cases_count_every_success_within_the_budget():
 
 def test_a_worst_case_has_its_members_errors_and_flags_and_a_flag_leaves_no_verdict():
     cells = "{attack: fgsm, eps: 0.1}, {attack: square, eps: 0.1, queries: 20}"
-    blind = Then(hard_model(), before=torch.Tensor.detach)
+    blind = Then(hard_model(), lambda z: z.where(z.amax(1, keepdim=True) > 7, torch.nan))
     soft = robustvit.load(Then(hard_model(), lambda z: z.softmax(1))).variant(name="soft")
     summary = run(cells, [hard_model(), blind, soft])
     errors = {row["target"]: int(row["errors"]) for row in table(summary.folder / "worst_case.csv")}
-    assert errors == {"Sequential": 0, "Then": summary["Then", "fgsm-0.1"].errors, "soft": 0}
-    assert errors["Then"] > 80
+    assert errors["Sequential"] == errors["soft"] == 0
+    assert errors["Then"] >= summary["Then", "fgsm-0.1"].errors > 10
     verdicts = {
         row["cell"]: row["verdict"]
         for row in table(summary.folder / "comparisons.csv")
@@ -125,7 +125,7 @@ def test_equal_weights_are_one_seed(digits_checkpoint):
     robustvit.train(steps=30, embed_dim=8, depth=1, num_heads=2, out="weak.pt")
     copies = [f"{g}{n}={p}" for g, p in (("a", digits_checkpoint), ("b", "weak.pt")) for n in "123"]
     options = {"only": "fgsm-4", "limit": 100, "allow_chance": True}
-    summary = robustvit.evaluate(copies, groups=["a=a*", "b=b*"], **options)
+    summary = robustvit.evaluate(copies, suite="whitebox", groups=["a=a*", "b=b*"], **options)
     rows = table(summary.folder / "comparisons.csv")
     assert {row["verdict"] for row in rows} == {"unreliable"} and "one seed" in rows[0]["sentence"]
     assert "the 3 of a count as 1" in (summary.folder / "report.md").read_text()

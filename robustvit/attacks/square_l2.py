@@ -1,12 +1,35 @@
-"""Let pyautoattack's L2 Square run on images of any shape."""
+"""L2 Square (Andriushchenko et al., 2020) by the authors' code, on images of any shape."""
 
 from copy import copy
+from dataclasses import dataclass
 
 import torch.nn.functional as F
 from pyautoattack.square import SquareAttack
 from torch import Tensor
 
+from robustvit.attacks.base import Subject, WholeBatch
+
 TILES_DOWN = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class SquareL2(WholeBatch):
+    """It draws one window for a whole batch."""
+
+    norm = "l2"
+    uses_gradient = needs_reference = False
+
+    eps: float
+    queries: int
+
+    @property
+    def most_passes(self) -> int:
+        return self.queries
+
+    def perturb(self, model: Subject, x: Tensor, label: Tensor, key: Tensor) -> Tensor:
+        options = {"n_queries": self.queries, "resc_schedule": False, "seed": int(key[0]) % 2**32}
+        square = SquareAttack(model, "L2", eps=self.eps, device=x.device, **options)
+        return for_any_shape(square).perturb(x, label)
 
 
 def for_any_shape(square: SquareAttack) -> SquareAttack:

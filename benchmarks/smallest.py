@@ -1,12 +1,12 @@
-"""Are the attacks as strong as their references?
+"""Our `curve` suite against Foolbox's FMN, both with 100 gradient passes an image.
 
-python benchmarks/strength.py autoattack --target hardened.pt --eps 4/255
-python benchmarks/strength.py smallest --data nips2017
+python benchmarks/smallest.py --data nips2017
 """
 
 import tempfile
 
 import click
+import foolbox
 import numpy as np
 import torch
 from common import hardware, print_table, seconds
@@ -15,9 +15,8 @@ import robustvit
 from robustvit.data.label_spaces import model_labels
 from robustvit.data.sources import Source
 from robustvit.data.stream import load_pixels
-from robustvit.devices import choose_device, measuring_on
+from robustvit.devices import choose_device
 from robustvit.evaluation.subject import choose_images
-from robustvit.settings import PixelDistance, convert
 
 
 def problem(target: str, data: str | None, limit: int, split: str | None = None):
@@ -42,49 +41,11 @@ def ours(model, images, suite: str, **options):
     return summaries[0], took
 
 
-@click.group(help=__doc__)
-def main() -> None:
-    pass
-
-
-@main.command()
-@click.option("--target", required=True, help="An adversarially trained model.")
-@click.option("--data", help="[default: its own test images]")
-@click.option("--eps", default="4/255")
-@click.option("--limit", default=500)
-@click.option("--split")
-def autoattack(target: str, data: str | None, eps: str, limit: int, split: str | None) -> None:
-    """Our `autoattack` and `fast` suites against pyautoattack."""
-    import pyautoattack
-
-    model, images, x, y = problem(target, data, limit, split)
-    official = pyautoattack.AutoAttack(
-        model, eps=convert(eps, PixelDistance, "--eps"), seed=0, device=x.device
-    )
-    crafted = []
-    with measuring_on(x.device):
-        peer_took = seconds(lambda: crafted.append(official.run_standard_evaluation(x, y)[0]))
-        robust = (model(crafted[0]).argmax(1) == y).cpu().numpy()
-    rows = [["pyautoattack", f"{100 * robust.mean():.1f}", "–", "–", f"{peer_took:.1f}", "1"]]
-    for suite in ("autoattack", "fast"):
-        summary, took = ours(model, images, suite, eps=eps)
-        left = summary.shown(model.name, summary.rows[1].cell)
-        counts = ((left & ~robust).sum(), (robust & ~left).sum())
-        rows.append(
-            [suite, f"{100 * left.mean():.1f}", *counts, f"{took:.1f}", f"{peer_took / took:.1f}"]
-        )
-    print(f"Clean accuracy {summary.rows[0].accuracy:.1f}%; budget {eps}\n")
-    print_table(["Attack", "Accuracy", "Missed", "Found besides", "Seconds", "Times as fast"], rows)
-
-
-@main.command()
+@click.command(help=__doc__)
 @click.option("--target", default="deit-tiny")
 @click.option("--data", required=True)
 @click.option("--limit", default=16)
-def smallest(target: str, data: str, limit: int) -> None:
-    """Our `curve` suite against Foolbox's FMN, both with 100 gradient passes an image."""
-    import foolbox
-
+def main(target: str, data: str, limit: int) -> None:
     model, images, x, y = problem(target, data, limit)
     summary, _ = ours(model, images, "curve")
     right, rows = model(x).argmax(1) == y, []

@@ -1,0 +1,88 @@
+"""The short runs out of which `fast` is built."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from robustvit.attacks.base import AnyNorm, State, Stepper
+from robustvit.attacks.losses import logit_of, margin
+from robustvit.attacks.randomness import random_start
+from robustvit.attacks.square import Square
+from robustvit.images import per_image
+
+# After so many queries, Square goes on only if it has closed this share of the clean margin, and
+# more than this share of what the gradients closed. Only where they stall does it keep up.
+QUERY_GATES = ((24, -math.inf, 0.6), (120, 0.05, 0.9), (500, 0.25, 1.01), (2000, 0.6, 1.01))
+# In L2, the length of a window's change, as a share of the budget.
+WINDOW_LENGTH = 0.3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ascent(AnyNorm, Stepper):
+    """Steps up the lead of the state's `rival`, or of any class if it has none.
+
+    It starts at the state's `start`, or else at a random point or the clean image. The step falls
+    on a cosine from `first_step` to `last_step`, which are shares of the budget.
+    """
+
+    keeps_peak = True
+    stream = "ascent"
+
+    eps: float
+    steps: int
+    first_step: float
+    last_step: float
+    random_start: bool = False
+
+    @property
+    def last_age(self) -> int:
+        return self.steps
+
+    def init(self, state: State, clean_logits: Tensor) -> State:
+        if "start" in state or not self.random_start:
+            return {"x": state.pop("start", state["clean"])}
+        return {"x": random_start(state, self.ball, self.eps)}
+
+    def loss(self, logits: Tensor, state: State) -> Tensor:
+        if "rival" not in state:
+            return margin(logits, state["label"])
+        return logit_of(logits, state["rival"]) - logit_of(logits, state["label"])
+
+    def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
+        x, cooling = state["x"], (1 + torch.cos(math.pi * state["age"] / state["last_age"])) / 2
+        size = self.eps * (self.last_step + (self.first_step - self.last_step) * cooling)
+        if self.norm == "linf":  # no pixel takes budget from another
+            moved = x.addcmul(per_image(size), gradient.sign())
+        else:
+            moved = x.addcmul(per_image(size), self.ball.ascent_within_range(gradient, x))
+            moved = moved.clamp(0, 1)
+        return {"x": self.ball.project(moved, state["clean"], self.eps)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedSquare(AnyNorm, Square):
+    """Square that gives an image up unless it keeps up with the gradients.
+
+    The state has each image's `clean_lead` and the `progress` that the gradients made on it.
+    """
+
+    stream = "gated square"
+
+    rescale_schedule: bool = False
+
+    def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
+        changes, age = Square.step(self, state, loss, gradient), state["age"]
+        reached = 1 + changes["best_loss"] / state["clean_lead"]
+        gives_up = torch.zeros_like(state["finished"])
+        for queries, least, share in QUERY_GATES:
+            lags = reached <= (share * state["progress"]).clamp(min=least)
+            gives_up = gives_up | ((age + 2 == queries) & lags & state["is_gated"])
+        return changes | {"last_age": torch.where(gives_up, age + 1, state["last_age"])}
+
+    def painted(self, best: Tensor, clean: Tensor, window: Tensor, signs: Tensor) -> Tensor:
+        if self.norm == "linf":
+            return Square.painted(self, best, clean, window, signs)
+        moved = best + WINDOW_LENGTH * self.eps * self.ball.unit((window * signs).float())
+        return self.ball.project(moved.clamp(0, 1), clean, self.eps)

@@ -1,0 +1,78 @@
+"""Exact outputs with smoothed gradients, for any model, by catching its activation functions.
+
+The backward pass takes each activation's mean slope over an interval around its input. A unit that
+is off, but that a larger change would turn on, then still shows the way. Rounding gets the slope 1.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from robustvit.models.shortcuts import Function
+
+
+def _spellings(*names: str) -> set[Any]:
+    found = (getattr(owner, name, None) for owner in (F, torch, Tensor) for name in names)
+    return set(found) - {None}
+
+
+RELUS = _spellings("relu", "relu_")
+ACTIVATIONS = RELUS | _spellings(
+    *("relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "softplus"),
+    *("hardtanh", "hardswish", "hardsigmoid", "threshold", "sigmoid", "tanh", "sign", "clamp"),
+)
+ROUNDINGS = _spellings("round", "floor", "ceil", "trunc")
+
+
+class _WithSlope(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, z: Tensor, function: Function, width: float) -> Tensor:
+        # Over one channel or one token, so that no image sees another.
+        reach = z.abs().mean((2, 3) if z.ndim == 4 else -1, keepdim=True).mul_(width).add_(1e-4)
+        if function is torch.relu:
+            slope = z.div(2 * reach).add_(0.5).clamp_(0, 1)
+        else:
+            slope = function(z + reach).sub_(function(z - reach)).div_(2 * reach)
+        context.save_for_backward(slope)
+        return function(z)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient * context.saved_tensors[0], None, None
+
+
+class _Smoothing(TorchFunctionMode):
+    def __init__(self, width: float, output_size: int) -> None:
+        self.width, self.output_size = width, output_size
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = dict(kwargs or {})
+        if (func not in ACTIVATIONS and func not in ROUNDINGS) or not args:
+            return func(*args, **options)
+        z, *others = args
+        has_tensors = any(isinstance(other, Tensor) for other in (*others, *options.values()))
+        is_inner = z.requires_grad and z.ndim > 1 and z.numel() != self.output_size
+        if has_tensors or not is_inner or not torch.is_grad_enabled():
+            return func(*args, **options)
+        if func in ROUNDINGS:
+            return func(z.detach(), *others, **options) + (z - z.detach())
+        is_in_place = options.pop("inplace", False) or func.__name__.endswith("_")
+        function = torch.relu if func in RELUS else lambda z: func(z, *others, **options)
+        y = _WithSlope.apply(z, function, self.width)
+        return z.copy_(y) if is_in_place else y
+
+
+def smoothed(logits: Function, width: float, outputs: int) -> Function:
+    """`logits` with its slopes averaged over `width` times each activation's typical input.
+
+    Whatever is applied to the model's `outputs` scores keeps its own slope.
+    """
+
+    def run(x: Tensor) -> Tensor:
+        with _Smoothing(width, len(x) * outputs):
+            return logits(x)
+
+    return run

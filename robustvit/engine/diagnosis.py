@@ -1,0 +1,207 @@
+"""Test on a few real images whether a model's gradient predicts its real change.
+
+Where it does not, find out which other sources of a gradient do.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from robustvit.attacks.losses import margin
+from robustvit.attacks.randomness import noise_like
+from robustvit.backends.smoothing import smoothed
+from robustvit.devices import is_out_of_memory, private_generators
+from robustvit.engine.passes import input_gradient
+from robustvit.engine.routes import Routes, Taps, fitted, shaped_like
+from robustvit.errors import first_line
+from robustvit.images import per_image
+from robustvit.models.shortcuts import Function
+
+# The first look takes few images, and fewer of a large model. Any doubt brings in all of them.
+IMAGES, FIRST_LOOK, FIRST_LOOK_IF_LARGE, LARGE_FLOPS = 16, 4, 2, 1e9
+# Whole pixel levels, so that rounding to bytes or to fp16 does not swallow the step.
+STEP = 2 / 255
+# Only so many pixels move that the margin should change by this share of the logits' range.
+PREDICTED_SHARE = 0.1
+# The real change over the predicted one. Sound models stay between about a half and 1.5.
+MIN_RATIO, MAX_RATIO = 0.2, 4.0
+MIN_ADVANTAGE_OF_BPDA, MIN_SCALE_OF_SCORES = 1.5, 0.2
+# Enough for rounding to pass a gradient, and too little to change any other slope.
+LEAST_SMOOTHING = 1e-3
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    # Why its own gradient or scores cannot be trusted, as a clause. Empty if they can.
+    fault: str = ""
+    # The median of the real change over the predicted one, where there is one.
+    ratio: float | None = None
+    gives_labels_only: bool = False
+    # Its pass or its backward pass raises if a gradient is asked for.
+    refuses_gradient: bool = False
+    uses_inner_scores: bool = False
+    # Those that make progress, the best first.
+    sources: tuple[str, ...] = ("own",)
+
+    @property
+    def has_scores(self) -> bool:
+        return self.uses_inner_scores or not self.gives_labels_only
+
+
+def diagnose(
+    routes: Routes, x: Tensor, flops: int, is_repeatable: bool, batch_size: int
+) -> Diagnosis:
+    """`x` are up to `IMAGES` real images. Unless `is_repeatable`, two passes cannot be compared."""
+    x, few = x[:batch_size], FIRST_LOOK_IF_LARGE if flops > LARGE_FLOPS else FIRST_LOOK
+    first = _Examination(routes, x[:few], is_repeatable)
+    examination = _Examination(routes, x, is_repeatable) if first.has_doubts else first
+    found = examination.diagnosis()
+    if not (found.fault or routes.stand_in):
+        return found
+    routes = replace(routes, uses_inner_scores=found.uses_inner_scores, has_scores=found.has_scores)
+    return replace(found, sources=examination.sources(routes))
+
+
+def _seeded(function: Function, x: Tensor) -> Tensor:
+    with private_generators(0, x.device):
+        return function(x)
+
+
+class _Examination:
+    def __init__(self, routes: Routes, x: Tensor, is_repeatable: bool) -> None:
+        self.routes, self.x, self.is_repeatable = routes, x, is_repeatable
+        self.refusal, self.taps = "", Taps(x, routes.outputs)
+        try:
+            with self.taps:
+                self.logits, self.gradient = self._with_gradient(routes.logits)
+        except Exception as error:  # such as a model that hands its input to numpy
+            if is_out_of_memory(error):
+                raise
+            self.refusal, self.taps = first_line(error, 80), Taps(x, routes.outputs)
+            with self.taps:
+                self.logits, self.gradient = _seeded(routes.logits, x), torch.zeros_like(x)
+        self.top = self.logits.argmax(1)
+        self.is_blind = ~self.gradient.flatten(1).any(1)
+        self.ratios = self._ratios()
+        self.is_off = ~((self.ratios > MIN_RATIO) & (self.ratios < MAX_RATIO))
+        self.is_off &= self.is_blind | is_repeatable
+        self.is_preprocessed, self.inner = self._is_preprocessed(), self._inner_scores()
+        self.fault_of_ends = self._fault_of_scores() or self._fault_of_preprocessing()
+
+    @property
+    def has_doubts(self) -> bool:
+        return bool(self.is_off.any() or self.fault_of_ends or self.routes.stand_in)
+
+    def _with_gradient(self, function: Function) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            x = self.x.clone().requires_grad_()
+            logits = _seeded(function, x)
+            gradient = input_gradient(margin(logits, logits.argmax(1)), x)
+        is_finite = gradient.isfinite().flatten(1).all(1)
+        return logits.detach(), gradient.where(per_image(is_finite), 0)
+
+    def _ratios(self) -> Tensor:
+        step = (self.x + STEP * self.gradient.sign()).clamp(0, 1) - self.x
+        finite = self.logits.nan_to_num(neginf=torch.inf)
+        wanted = PREDICTED_SHARE * (self.logits.amax(1) - finite.amin(1))
+        share = wanted / (step * self.gradient).flatten(1).sum(1)
+        step = step * (noise_like(step, self.top * 0, self.top * 0).abs() < per_image(share))
+        return self._gain(self.routes.logits, step, self.logits) / (step * self.gradient).sum(
+            (1, 2, 3)
+        )
+
+    def _gain(self, function: Function, step: Tensor, before: Tensor) -> Tensor:
+        after = _seeded(function, (self.x + step).clamp(0, 1)).detach()
+        return margin(after, self.top) - margin(before, self.top)
+
+    def _is_preprocessed(self) -> bool:
+        """Whether more than a normalisation lies between the pixels and the first layer."""
+        given = self.taps.first_input
+        if given is None or (pixels := shaped_like(self.x, given)) is None:
+            return False
+        given = given.detach().float()
+        return bool((fitted(pixels, given) - given).norm() > 1e-3 * given.norm())
+
+    def _inner_scores(self) -> Tensor | None:
+        """The last layer's scores, if the output ranks the classes as they do."""
+        if len(self.taps.heads) != 1:
+            return None
+        inner = self.routes.competing(self.taps.heads[0].detach())
+        ranked = self.logits.gather(1, inner.argsort(1))
+        keeps_order = (ranked[:, 1:] >= ranked[:, :-1] - 1e-5 * ranked[:, :-1].abs()).all(1)
+        return inner if keeps_order.float().mean() > 0.75 else None
+
+    @property
+    def gives_labels_only(self) -> bool:
+        is_top = self.logits == self.logits.amax(1, keepdim=True)
+        is_low = self.logits == self.logits.min()
+        has_two_values = (is_top | is_low).all() and len(self.logits[is_top].unique()) == 1
+        return bool(has_two_values and (is_top.sum(1) == 1).all() and self.is_blind.all())
+
+    def _fault_of_scores(self) -> str:
+        if self.gives_labels_only:
+            return "it gives only its decision"
+        if self.inner is None:
+            return ""
+        # A saturated softmax keeps only the classes near the top, which are those that matter.
+        top = self.inner.topk(min(self.inner.shape[1], 5), dim=1).indices
+        inner, outer = (
+            (scores.gather(1, top) - scores.gather(1, top[:, :1])).double()
+            for scores in (self.inner, self.logits)
+        )
+        scale = (inner * outer).sum() / inner.square().sum()
+        if (outer - scale * inner).norm() > 0.1 * outer.norm():
+            return "its scores are squashed or rounded after its last layer"
+        return "its scores are shrunk after its last layer" if scale < MIN_SCALE_OF_SCORES else ""
+
+    def _fault_of_preprocessing(self) -> str:
+        if not (self.is_preprocessed and self.is_repeatable) or self.is_blind.all():
+            return ""
+        own = self._gain(self.routes.logits, STEP * self.gradient.sign(), self.logits).median()
+        if self._progress(self.routes.through("bpda")) > MIN_ADVANTAGE_OF_BPDA * max(float(own), 0):
+            return "the steps before its first layer spoil its gradient"
+        return ""
+
+    def _progress(self, function: Function) -> float:
+        """The margin that one step on this function's gradient gains; -inf if it has none."""
+        try:
+            scores, gradient = self._with_gradient(function)
+        except Exception as error:  # the model is the user's code, in a setting that is new to it
+            if is_out_of_memory(error):
+                raise
+            return -torch.inf
+        if not gradient.any():
+            return -torch.inf
+        return float(self._gain(function, STEP * gradient.sign(), scores).median())
+
+    def diagnosis(self) -> Diagnosis:
+        ratio = float(self.ratios.nanmedian()) if self.is_repeatable else torch.nan
+        fault = self.fault_of_ends
+        if self.refusal and not self.gives_labels_only:
+            fault = f"it gives no gradient ({self.refusal})"
+        elif self.is_blind.float().mean() > 0.5 and not self.gives_labels_only:
+            fault = "its gradient is zero or not finite"
+        elif self.is_off.float().mean() > 0.5 and not fault:
+            fault = f"its real change is {ratio:.2g} times what its gradient predicts"
+        return Diagnosis(
+            fault,
+            ratio if abs(ratio) < torch.inf else None,
+            self.gives_labels_only,
+            bool(self.refusal),
+            uses_inner_scores=bool(fault) and self.inner is not None,
+        )
+
+    def sources(self, routes: Routes) -> tuple[str, ...]:
+        def progress(source: str) -> float:
+            return self._progress(smoothed(routes.through(source), LEAST_SMOOTHING, routes.outputs))
+
+        gains = {"own": progress("own")}
+        if self.is_preprocessed or gains["own"] <= 0:
+            gains["bpda"] = progress("bpda")
+        if self.is_preprocessed:
+            gains["inner network"] = progress("inner network")
+        if routes.stand_in:
+            gains["stand-in"] = progress("stand-in")
+        usable = (source for source, gain in gains.items() if gain > -torch.inf)
+        return tuple(sorted(usable, key=gains.__getitem__, reverse=True))

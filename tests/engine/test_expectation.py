@@ -1,0 +1,66 @@
+"""A random model's figures, against the closed form of a linear model with Gaussian noise."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scipy import special
+from torch import nn
+from torch.utils.data import TensorDataset
+from toys import Then, seeded
+
+import robustvit
+from robustvit.engine import probe
+
+NOISE = 0.5
+
+
+@pytest.fixture
+def problem(monkeypatch):
+    monkeypatch.setattr(probe, "DRAWS_OF_A_RANDOM_MODEL", 8)
+    generator = seeded(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(16, 2)).requires_grad_(False)
+    model[1].weight.normal_(generator=generator)
+    model[1].bias.copy_(-model[1].weight.sum(1) / 2)
+    x = 0.2 + 0.6 * torch.rand(100, 1, 4, 4, generator=generator)
+    lead, slope = model(x).diff().abs()[:, 0], model[1].weight.diff(dim=0).abs().sum()
+
+    def expected(eps):
+        return 100 * special.ndtr((lead - eps * slope).numpy() / (NOISE * 2**0.5)).mean()
+
+    return model, TensorDataset(x, model(x).argmax(1)), expected
+
+
+def noisy(model):
+    return Then(model, lambda z: z + NOISE * torch.randn_like(z))
+
+
+@pytest.mark.parametrize(
+    "attack", ["fast", "fgsm", "pgd, step_size: 0.02", "apgd-t, steps: 10", "torchattacks:BIM"]
+)
+def test_every_figure_is_the_expected_accuracy(problem, attack):
+    model, data, expected = problem
+    name, _, more = attack.partition(",")
+    Path("s.yaml").write_text(f'cells: [{{attack: "{name}", eps: [0.001/255, 0.05], {more}}}]')
+    clean, tiny, real = robustvit.evaluate(noisy(model), data, "s.yaml").rows
+    assert clean.accuracy == pytest.approx(expected(0), abs=2.5) and clean.accuracy < 95
+    assert tiny.accuracy == pytest.approx(clean.accuracy, abs=0.1)
+    assert real.accuracy == pytest.approx(expected(0.05), abs=2.5)
+    assert real.accuracy < clean.accuracy - 15
+
+
+def test_a_model_with_its_own_generator_loses_nothing_at_a_budget_near_zero(problem):
+    model, data, expected = problem
+    generator = np.random.default_rng(0)
+    own = Then(model, lambda z: z + NOISE * torch.tensor(generator.normal(size=z.shape)).float())
+    summary = robustvit.evaluate(own, data, "whitebox", only="pgd*", eps="0.001/255")
+    for row in (*summary.rows, *summary.worst_cases):
+        assert row.accuracy == pytest.approx(expected(0), abs=4)
+
+
+def test_transfer_to_a_random_target_gives_its_expected_accuracy(problem):
+    model, data, expected = problem
+    Path("s.yaml").write_text("transfer: [{attack: fgsm, eps: 0.05}]")
+    row = robustvit.evaluate(noisy(model), data, "s.yaml", surrogates=model).rows[1]
+    assert row.accuracy == row.top1 == pytest.approx(expected(0.05), abs=2.5)
