@@ -30,7 +30,8 @@ from robustvit.evaluation.model_input import fitted_to_images
 from robustvit.settings import convert
 from robustvit.threats.norms import NORMS
 
-PEER_BATCH = {"cpu": 250, "cuda": 1000}
+# The peer is fastest with large batches. These many values of input still fit.
+PEER_BATCH_VALUES = {"cpu": 1 << 20, "cuda": 1 << 25}
 
 
 @dataclass(frozen=True)
@@ -106,11 +107,10 @@ def compared(case: Case, alone: bool) -> list[object]:
     peer, crafted = Counted(model).eval(), []
     eps, norm = convert(case.eps, float, "--eps"), NORMS[case.norm].title
     official = pyautoattack.AutoAttack(peer, eps=eps, norm=norm, seed=0, device=device)
+    size = PEER_BATCH_VALUES[device.type] // x[0].numel()
     with measuring_on(device):
         took = seconds(
-            lambda: crafted.append(
-                official.run_standard_evaluation(x, y, batch_size=PEER_BATCH[device.type])[0]
-            )
+            lambda: crafted.append(official.run_standard_evaluation(x, y, batch_size=size)[0])
         )
         theirs = (model(crafted[0]).argmax(1) == y).cpu().numpy()
     passes = peer.passes[0] / n

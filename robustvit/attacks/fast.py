@@ -22,6 +22,16 @@ from robustvit.settings import PixelDistance
 # Trials at once, in pixels. Each keeps its best point between the phases of a run.
 MAX_VALUES = 1 << 27
 EVERY_CLASS = -torch.inf
+# Square keeps up with the gradients only where they stall. On a model that is known to mislead,
+# that is all that is asked of it.
+QUERY_GATES = (
+    (16, -1, 0.5),
+    (100, 0.25, 0.9),
+    (300, 0.5, 1),
+    (1000, 0.7, 1.01),
+    (2500, 0.85, 1.01),
+)
+LENIENT_QUERY_GATES = ((200, 0, 0.7), (1000, 0, 0.9), (2500, 0, 1))
 Climb = Generator[Round, tuple[Tensor, Tensor], Tensor]
 
 
@@ -86,12 +96,15 @@ class Fast(AnyNorm, InRounds):
         # Each query of a random model takes many draws.
         if scene.has_scores and (scene.is_misleading or not scene.is_random):
             image, route = scene.standing.nonzero()[:, 0], Route()
-            inputs = {
-                "clean_lead": _lead(scene.clean_scores(route), scene.label)[image],
-                "progress": progress[image],
-                "is_gated": torch.full_like(image, bool(scene.sources), dtype=torch.bool),
-            }
-            square = GatedSquare(eps=self.eps, norm=self.norm, queries=self.queries)
+            lead = _lead(scene.clean_scores(route), scene.label)
+            gates = LENIENT_QUERY_GATES if scene.is_misleading else QUERY_GATES
+            square = GatedSquare(
+                eps=self.eps,
+                norm=self.norm,
+                queries=self.queries,
+                gates=gates if scene.sources else (),
+            )
+            inputs = {"clean_lead": lead[image], "progress": progress[image]}
             yield Round(square, image, route, inputs)
         if not (scene.has_scores and scene.sources):
             rays = RayS(eps=self.eps, norm=self.norm, queries=self.queries)

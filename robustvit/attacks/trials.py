@@ -12,9 +12,6 @@ from robustvit.attacks.randomness import random_start
 from robustvit.attacks.square import Square
 from robustvit.images import per_image
 
-# After so many queries, Square goes on only if it has closed this share of the clean margin, and
-# more than this share of what the gradients closed. Only where they stall does it keep up.
-QUERY_GATES = ((24, -math.inf, 0.6), (120, 0.05, 0.9), (500, 0.25, 1.01), (2000, 0.6, 1.01))
 # In L2, the length of a window's change, as a share of the budget.
 WINDOW_LENGTH = 0.3
 
@@ -66,19 +63,22 @@ class GatedSquare(AnyNorm, Square):
     """Square that gives an image up unless it keeps up with the gradients.
 
     The state has each image's `clean_lead` and the `progress` that the gradients made on it.
+    Each of the `gates` is a number of queries, and then the progress that Square must have passed:
+    by itself, and as a share of the gradients'.
     """
 
     stream = "gated square"
 
+    gates: tuple[tuple[int, float, float], ...]
     rescale_schedule: bool = False
 
     def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
         changes, age = Square.step(self, state, loss, gradient), state["age"]
         reached = 1 + changes["best_loss"] / state["clean_lead"]
         gives_up = torch.zeros_like(state["finished"])
-        for queries, least, share in QUERY_GATES:
+        for queries, least, share in self.gates:
             lags = reached <= (share * state["progress"]).clamp(min=least)
-            gives_up = gives_up | ((age + 2 == queries) & lags & state["is_gated"])
+            gives_up = gives_up | ((age + 2 == queries) & lags)
         return changes | {"last_age": torch.where(gives_up, age + 1, state["last_age"])}
 
     def painted(self, best: Tensor, clean: Tensor, window: Tensor, signs: Tensor) -> Tensor:

@@ -21,6 +21,8 @@ class Backend:
     lanes = 1
     # Whether a batch should keep its shape while some of its slots are idle.
     has_fixed_shapes = False
+    # In fp32, a batch with less work than this is faster on the reference.
+    min_batch_flops = 0.0
 
     def __init__(self, device: torch.device, precision: str = "fp32") -> None:
         self.device, self.precision, self.dtype = device, precision, DTYPES[precision]

@@ -133,6 +133,8 @@ class PackedLayers(CpuLayers):
 
 
 class TunedCpu(Backend):
+    min_batch_flops = 6e7
+
     @classmethod
     def fast_precision(cls, device: torch.device, training: bool = False) -> str:
         return "bf16" if onednn.has_fast_bf16() else "fp32"

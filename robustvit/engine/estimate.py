@@ -11,8 +11,8 @@ from robustvit.engine.runner import Runner
 from robustvit.engine.search import is_reduced
 from robustvit.progress import duration
 
-# Compiling takes about a minute and saves a part of the time, so shorter runs would lose by it.
-MIN_FLOPS_FOR_COMPILING = 4e16
+# Compiling takes about a minute and saves a third of the time. An H100 does this much in three.
+MIN_FLOPS_FOR_COMPILING = 3e16
 
 
 def repays_compiling(run: Run) -> bool:
@@ -24,7 +24,10 @@ def repays_compiling(run: Run) -> bool:
 
 
 def seconds_per_pass(runner: Runner, reduced: bool, gradient: bool) -> float:
-    geometry, chosen = runner.model.preprocessing, runner.searching(reduced, gradient)
+    geometry, chosen = (
+        runner.model.preprocessing,
+        runner.searching(runner.chosen(reduced, gradient)),
+    )
     x = torch.rand(
         max(runner.batch_size // 2, 1), geometry.channels, *geometry.size, device=runner.device
     )

@@ -81,7 +81,7 @@ def _scene(runner: Runner, rows: Rows) -> Scene:
         if not diagnosis.fault:
             return rows.logits
         scores, row = rows.logits.clone(), standing.nonzero()[:, 0]
-        scores[row] = runner.verdicts(rows.clean[row], chosen=runner.searching(False, False, route))
+        scores[row] = runner.mean_verdicts(rows.clean[row], route)
         return handicapped(scores, rows.label, rows.inputs.get("handicap"))
 
     return Scene(

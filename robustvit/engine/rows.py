@@ -91,7 +91,9 @@ def clean_pass(
             exact = runner.verdicts(x)
         else:
             with torch.enable_grad():
-                output = runner(x.requires_grad_(), runner.searching(True, gradient=True))
+                output = runner(
+                    x.requires_grad_(), runner.searching(runner.chosen(True, gradient=True))
+                )
                 exact = output.detach()
                 if runner.reduces(gradient=True):
                     rounded, exact = exact, runner.verdicts(x.detach())

@@ -30,6 +30,10 @@ class StartAgain(Exception):
     """The model now runs in a more exact way, so the work in flight has to be done again."""
 
 
+def _detached(logits: Function, x: Tensor) -> Tensor:
+    return logits(x.detach())
+
+
 class Runner:
     """Runs a model that is already `borrowed`."""
 
@@ -128,26 +132,24 @@ class Runner:
             )
         self.is_diagnosed = True
 
-    def searching(self, reduced: bool, gradient: bool, route: Route | None = None) -> Pass:
-        """The pass that an attack follows. Without a `route`, it has the model's own gradient."""
-        chosen, outputs = self.chosen(reduced, gradient), len(self.all_classes)
+    def searching(self, chosen: Pass, route: Route | None = None, gradient: bool = False) -> Pass:
+        """What an attack follows in place of `chosen`: its own gradient, or that of a `route`."""
+        logits, outputs = chosen.logits, len(self.all_classes)
         if route and (self.diagnosis.fault or route.source != "own"):
-            logits = self._routes().through(route.source)
+            chosen, logits = self.passes.reference, self._routes().through(route.source)
             if gradient:
                 logits = smoothed(logits, max(route.smoothing, LEAST_SMOOTHING), outputs)
-            return self.for_searching(replace(self.passes.reference, logits=logits), True)
-        if route and route.smoothing:
-            chosen = self.passes.unfused(chosen)
-            chosen = replace(chosen, logits=smoothed(chosen.logits, route.smoothing, outputs))
-        return self.for_searching(chosen)
-
-    def for_searching(self, chosen: Pass, is_routed: bool = False) -> Pass:
-        logits = chosen.logits
-        if self.diagnosis.refuses_gradient and not is_routed:
-            chosen = replace(chosen, logits=lambda x: logits(x.detach()))
+        elif route and route.smoothing:
+            logits = smoothed(self.passes.unfused(chosen).logits, route.smoothing, outputs)
+        elif self.diagnosis.refuses_gradient:
+            logits = partial(_detached, logits)
         if self.is_random:
-            chosen = replace(chosen, logits=averaged(chosen.logits, self.probe.draws))
-        return chosen
+            logits = averaged(logits, self.probe.draws)
+        return chosen if logits is chosen.logits else replace(chosen, logits=logits)
+
+    def mean_verdicts(self, x: Tensor, route: Route | None = None) -> Tensor:
+        """The logits as an attack sees them: a random model's are the mean of many draws."""
+        return self.verdicts(x, chosen=self.searching(self.chosen(False, gradient=False), route))
 
     def reduces(self, gradient: bool) -> bool:
         """Whether a search with or without gradients runs in reduced precision."""

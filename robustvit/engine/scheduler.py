@@ -31,12 +31,16 @@ class Scheduler:
         route: Route | None = None,
     ) -> None:
         self.attack, self.runner, self.to_the_end, self.route = attack, runner, to_the_end, route
-        self.chosen = runner.searching(reduced, attack.uses_gradient, route)
+        plain = runner.chosen(reduced, attack.uses_gradient)
+        self.chosen, self._reference = (
+            runner.searching(each, route, attack.uses_gradient)
+            for each in (plain, runner.passes.reference)
+        )
         self.backend, self.size = self.chosen.backend, runner.slots(reduced, attack.uses_gradient)
         self.transitions = Transitions(
             attack, to_the_end, self.backend.is_reduced, runner.is_random
         )
-        compiles = runner.compiles and self.chosen is runner.chosen(reduced, attack.uses_gradient)
+        compiles = runner.compiles and self.chosen is plain
         self._twin = self.transitions.for_compiling(runner.device) if compiles else None
 
     @property
@@ -121,8 +125,10 @@ class Scheduler:
         x = state["x"].detach().requires_grad_(with_gradient)
         # Only the full batch is worth compiling.
         twin = self._twin if len(x) == self.size else None
+        is_small = len(x) * self.runner.profile.flops < self.backend.min_batch_flops
+        chosen = self._reference if is_small and not self.backend.is_reduced else self.chosen
         with torch.set_grad_enabled(with_gradient):
-            logits = self.runner(self.attack.view(x, state), self.chosen, compiled=bool(twin))
+            logits = self.runner(self.attack.view(x, state), chosen, compiled=bool(twin))
             logits = handicapped(logits, state["label"], state.get("handicap"))
             loss = self.attack.loss(logits, state)
         observe, move = (

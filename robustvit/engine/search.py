@@ -71,7 +71,7 @@ def _in_stages(attack: Attack, runner: Runner, rows: Rows, transfer: bool) -> It
             final = found.fooled | (number == len(stages))
             survivors.append(found.row[~final])
             if nearest and len(found):
-                logits = runner.verdicts(found.image, chosen=runner.searching(False, False))
+                logits = runner.mean_verdicts(found.image)
                 nearest.offer(found.row, found.image, margin(logits, rows.label[found.row]))
                 found = replace(found, image=nearest.points[found.row])
             if final.any():

@@ -41,10 +41,10 @@ class Lent(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self._watched(x)
         # A model that cuts its gradient off gets a zero one, which is then reported.
-        chosen = self.runner.searching(False, x.requires_grad and torch.is_grad_enabled())
-        if self.needs_reference:
-            chosen = self.runner.for_searching(self.runner.passes.reference)
-        return self.runner(x, chosen) + 0 * x.flatten(1)[:, :1]
+        chosen = self.runner.passes.reference
+        if not self.needs_reference:
+            chosen = self.runner.chosen(False, x.requires_grad and torch.is_grad_enabled())
+        return self.runner(x, self.runner.searching(chosen)) + 0 * x.flatten(1)[:, :1]
 
     def with_attention(self, x: Tensor, patch: tuple[int, int]) -> tuple[Tensor, list[Tensor]]:
         network = self.runner.model.network

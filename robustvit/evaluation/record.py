@@ -203,6 +203,7 @@ def _describe_gradient(runner: Runner) -> GradientRecord:
         fault=found.fault,
         ratio=found.ratio,
         labels_only=found.gives_labels_only,
+        sources=list(found.sources),
         stand_in=f"{stand_in.name}, weights {stand_in.weights_hash()[:12]}" if stand_in else "",
     )
 

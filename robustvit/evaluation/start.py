@@ -1,6 +1,7 @@
 """One evaluation, from what the user named to a finished run folder."""
 
 import logging
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from numbers import Integral
@@ -212,6 +213,8 @@ def evaluate(
             # Every attack and model is one more version of the same few functions.
             limits = {"recompile_limit": 1024, "accumulated_recompile_limit": 4096}
             stack.enter_context(torch._dynamo.config.patch(limits))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "TensorFloat32")  # fp32 is exact on purpose
             for runner in runners:
                 runner.start_compiling()
         summary = execute(run, progress)

@@ -117,7 +117,11 @@ def gradient_predicts_change(evidence: Evidence) -> Finding:
             f"{count} by {MEANS_TITLES[name]}" for name, count in means.most_common()
         )
         detail += f" Images fooled: {worked}."
-    return Finding("flag", detail, cells, f"read {some_of(_ids(evidence.adaptive))}", True)
+    advice = f"read {some_of(_ids(evidence.adaptive))}"
+    if not found["sources"]:
+        detail += " No gradient was found, so only queries ran, and they are weaker."
+        advice += " as an upper bound, and give --stand-in"
+    return Finding("flag", detail, cells, advice, True)
 
 
 def logits(evidence: Evidence) -> Finding:

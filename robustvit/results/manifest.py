@@ -48,11 +48,15 @@ class GradientRecord(TypedDict):
     # The real change over the predicted one.
     ratio: float | None
     labels_only: bool
+    # Where the adaptive attacks got their gradients.
+    sources: list[str]
     # The name and the weights' hash of a model that the user gave for its gradient.
     stand_in: str
 
 
-UNCHECKED = GradientRecord(checked=False, fault="", ratio=None, labels_only=False, stand_in="")
+UNCHECKED = GradientRecord(
+    checked=False, fault="", ratio=None, labels_only=False, sources=[], stand_in=""
+)
 
 
 class ModelRecord(TypedDict):
