@@ -246,7 +246,7 @@ class Round:
     stepper: Stepper
     image: Tensor
     route: Route
-    # One row a trial. They join its state before `init`.
+    # One row a trial. They join its state before `init`. A `salt` varies its random draws.
     inputs: State
 
 

@@ -6,22 +6,25 @@ smoothed gradients, which cross the flat stretches that adversarial training lea
 exact ones. The loss is Minimum-Margin's (Gao et al., 2022, arXiv:2206.07314).
 """
 
+import math
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from robustvit.attacks.base import AnyNorm, InRounds, Round, Rounds, Route, Scene, State
 from robustvit.attacks.losses import logit_of, margin, without
 from robustvit.attacks.rays import RayS
-from robustvit.attacks.trials import Ascent, GatedSquare
+from robustvit.attacks.trials import ALL_CLASSES, Ascent, GatedSquare
 from robustvit.settings import PixelDistance
 
 # Trials at once, in pixels. Each keeps its best point between the phases of a run.
 MAX_VALUES = 1 << 27
-EVERY_CLASS = -torch.inf
+# Widths of smoothing.
+WIDE, NARROW = 1.2, 0.4
 # Square keeps up with the gradients only where they stall. On a model that is known to mislead,
 # that is all that is asked of it.
 QUERY_GATES = (
@@ -46,20 +49,26 @@ class Phase(NamedTuple):
 class Run(NamedTuple):
     """Each phase starts at the best point of the one before."""
 
-    # The progress that a class needs to get this run.
-    gate: float
+    # A class gets this run if its progress is within `reach` of 1, or further by as many `spreads`
+    # as its earlier runs differed. Where they agree, more of them would find nothing new.
+    reach: float
+    spreads: float
     phases: tuple[Phase, ...]
-    random_start: bool = False
+    # From random points, all at once. With 0 it starts at the clean image.
+    restarts: int = 0
+
+    @property
+    def converges(self) -> bool:
+        return len(self.phases) > 1
 
 
-def _exact(gate: float, steps: int, first_step: float, random_start: bool = False) -> Run:
-    return Run(gate, (Phase(0, steps, first_step, 0),), random_start)
+def _exact(steps: int, first_step: float) -> tuple[Phase, ...]:
+    return (Phase(0, steps, first_step, 0),)
 
 
-def _restart(gate: float, steps: int, coarse: float, fine: float) -> Run:
+def _annealed(steps: int, coarse: float, fine: float) -> tuple[Phase, ...]:
     third = max(steps // 3, 1)
-    phases = (Phase(coarse, third, 2, 1), Phase(fine, third, 1.5, 0.4), Phase(0, third, 0.5, 0))
-    return Run(gate, phases, random_start=True)
+    return Phase(coarse, third, 2, 0.7), Phase(fine, third, 1, 0.3), Phase(0, third, 0.4, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,16 +84,15 @@ class Fast(AnyNorm, InRounds):
 
     def runs(self) -> Iterator[Run]:
         # Exact and smoothed runs alternate, so that either kind can carry a class past a gate.
-        yield _exact(EVERY_CLASS, 1, 2)
-        yield Run(EVERY_CLASS, (Phase(1.2, 2, 1.3, 0),))
-        yield Run(0.45, (Phase(1.2, 4, 1, 0.5), Phase(0.4, 4, 0.6, 0)))
-        yield _exact(0.7, 8, 1)
-        yield _restart(0.75, self.steps, 1.2, 0.4)
-        yield _restart(0.88, self.steps, 2, 0.8)
-        yield _exact(0.9, self.steps, 2, random_start=True)
-        for gate, coarse, fine in ((0.93, 0.8, 0.25), (0.95, 1.2, 0.4), (0.97, 2, 0.8)):
-            yield _restart(gate, self.later_steps, coarse, fine)
-        yield _exact(0.98, self.later_steps, 2, random_start=True)
+        yield Run(math.inf, 0, _exact(1, 2))
+        yield Run(math.inf, 0, (Phase(WIDE, 2, 1.3, 0),))
+        yield Run(0.58, 0, (Phase(WIDE, 4, 1, 0.5), Phase(NARROW, 4, 0.6, 0)))
+        yield Run(0.25, 0, _exact(8, 1))
+        yield Run(0.25, 1, _annealed(self.steps, WIDE, NARROW), restarts=1)
+        yield Run(0.08, 2, _annealed(self.steps, 2 * WIDE, 2 * NARROW), restarts=1)
+        yield Run(0.06, 0.5, _exact(self.steps, 2), restarts=2)
+        yield Run(0.04, 1.2, _annealed(self.later_steps, WIDE, NARROW), restarts=2)
+        yield Run(0.01, 0.5, _annealed(self.later_steps, 1.4 * WIDE, NARROW), restarts=6)
 
     def passes(self, classes: int, undefended: bool) -> tuple[float, float]:
         return (1, 2) if undefended else (60, 100)
@@ -114,24 +122,35 @@ class Fast(AnyNorm, InRounds):
         """All runs on one source of gradients. Returns each image's progress."""
         label, scores = scene.label, scene.clean_scores(Route(source))
         # This one run, toward whichever class is nearest, is all that an undefended model needs.
-        image, first = scene.standing.nonzero()[:, 0], _exact(EVERY_CLASS, 4, 1)
-        overall = torch.zeros_like(scores[:, 0])
-        lead = yield from self._run(first, source, image, {})
+        image, overall = scene.standing.nonzero()[:, 0], torch.zeros_like(scores[:, 0])
+        lead = yield from self._run(Run(math.inf, 0, _exact(4, 1)), source, image, {})
         overall[image] = 1 + lead / _lead(scores, label)[image]
 
         top, rivals = without(scores, label).topk(min(self.rivals, scores.shape[1] - 1), dim=1)
+        if scores.shape[1] > self.rivals + 1:  # one more trial stands for all classes together
+            top, rivals = torch.cat([top, top[:, :1]], 1), F.pad(rivals, (0, 1), value=ALL_CLASSES)
         deficit = (logit_of(scores, label)[:, None] - top).clamp(min=1e-30)
-        progress = torch.zeros_like(deficit)
+        progress, lowest = torch.zeros_like(deficit), torch.full_like(deficit, torch.inf)
         for run in self.runs():
+            spread = (progress - lowest).clamp(min=0)
+            is_near = 1 - progress <= run.reach + run.spreads * spread
             # A model rules a class out by a logit of -inf.
-            chosen = (progress >= run.gate) & scene.standing[:, None] & deficit.isfinite()
+            chosen = is_near & scene.standing[:, None] & deficit.isfinite()
+            copies = torch.arange(max(run.restarts, 1), device=label.device)
             # All of an image's trials go together, so no other image can change them.
-            part = chosen.sum(1).cumsum(0) * scene.values // MAX_VALUES
+            part = chosen.sum(1).cumsum(0) * len(copies) * scene.values // MAX_VALUES
             for number in part[chosen.any(1)].unique():
                 image, rank = (chosen & (part == number)[:, None]).nonzero().unbind(1)
-                lead = yield from self._run(run, source, image, {"rival": rivals[image, rank]})
-                reached = 1 + lead / deficit[image, rank]
-                progress[image, rank] = progress[image, rank].maximum(reached)
+                rival = rivals[image, rank].repeat(len(copies))
+                inputs = {
+                    "rival": rival,
+                    "salt": rival + (copies << 32).repeat_interleave(len(image)),
+                }
+                lead = yield from self._run(run, source, image.repeat(len(copies)), inputs)
+                reached = 1 + lead.view(len(copies), -1) / deficit[image, rank]
+                progress[image, rank] = progress[image, rank].maximum(reached.amax(0))
+                if run.converges:
+                    lowest[image, rank] = lowest[image, rank].minimum(reached.amax(0))
         return overall.maximum(progress.amax(1))
 
     def _run(self, run: Run, source: str, image: Tensor, inputs: State) -> Climb:
@@ -144,7 +163,7 @@ class Fast(AnyNorm, InRounds):
                 steps=phase.steps,
                 first_step=float(phase.first_step),
                 last_step=float(phase.last_step),
-                random_start=run.random_start,
+                random_start=run.restarts > 0,
             )
             lead, point = yield Round(ascent, image, Route(source, phase.smoothing), inputs)
             best, inputs = best.maximum(lead), inputs | {"start": point}

@@ -7,18 +7,19 @@ import torch
 from torch import Tensor
 
 from robustvit.attacks.base import AnyNorm, State, Stepper
-from robustvit.attacks.losses import logit_of, margin
+from robustvit.attacks.losses import log_odds, logit_of, margin
 from robustvit.attacks.randomness import random_start
 from robustvit.attacks.square import Square
 from robustvit.images import per_image
 
+ALL_CLASSES = -1
 # In L2, the length of a window's change, as a share of the budget.
 WINDOW_LENGTH = 0.3
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ascent(AnyNorm, Stepper):
-    """Steps up the lead of the state's `rival`, or of any class if it has none.
+    """Steps up the lead of the state's `rival`, or of the nearest class if it has none.
 
     It starts at the state's `start`, or else at a random point or the clean image. The step falls
     on a cosine from `first_step` to `last_step`, which are shares of the budget.
@@ -43,9 +44,14 @@ class Ascent(AnyNorm, Stepper):
         return {"x": random_start(state, self.ball, self.eps)}
 
     def loss(self, logits: Tensor, state: State) -> Tensor:
+        label = state["label"]
         if "rival" not in state:
-            return margin(logits, state["label"])
-        return logit_of(logits, state["rival"]) - logit_of(logits, state["label"])
+            return margin(logits, label)
+        lead = logit_of(logits, state["rival"].clamp(min=0)) - logit_of(logits, label)
+        # The margin says how near a mistake is, and the log-odds lead toward any of them.
+        odds = log_odds(logits, label)
+        together = margin(logits.detach(), label) + (odds - odds.detach())
+        return torch.where(state["rival"] == ALL_CLASSES, together, lead)
 
     def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
         x, cooling = state["x"], (1 + torch.cos(math.pi * state["age"] / state["last_age"])) / 2

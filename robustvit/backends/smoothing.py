@@ -25,13 +25,18 @@ ACTIVATIONS = RELUS | _spellings(
     *("hardtanh", "hardswish", "hardsigmoid", "threshold", "sigmoid", "tanh", "sign", "clamp"),
 )
 ROUNDINGS = _spellings("round", "floor", "ceil", "trunc")
+# Of the width, for all but the first activation. The errors of many layers would add up.
+LATER_SHARE = 0.3
 
 
 class _WithSlope(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, z: Tensor, function: Function, width: float) -> Tensor:
         # Over one channel or one token, so that no image sees another.
-        reach = z.abs().mean((2, 3) if z.ndim == 4 else -1, keepdim=True).mul_(width).add_(1e-4)
+        size = z.abs().mean((2, 3) if z.ndim == 4 else -1, keepdim=True)
+        if z.ndim == 4:  # a quiet channel can still be woken
+            size = size.maximum(size.mean(1, keepdim=True))
+        reach = size * width + 1e-4
         if function is torch.relu:
             slope = z.div(2 * reach).add_(0.5).clamp_(0, 1)
         else:
@@ -47,6 +52,7 @@ class _WithSlope(torch.autograd.Function):
 class _Smoothing(TorchFunctionMode):
     def __init__(self, width: float, output_size: int) -> None:
         self.width, self.output_size = width, output_size
+        self.share = 1.0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = dict(kwargs or {})
@@ -61,7 +67,8 @@ class _Smoothing(TorchFunctionMode):
             return func(z.detach(), *others, **options) + (z - z.detach())
         is_in_place = options.pop("inplace", False) or func.__name__.endswith("_")
         function = torch.relu if func in RELUS else lambda z: func(z, *others, **options)
-        y = _WithSlope.apply(z, function, self.width)
+        y = _WithSlope.apply(z, function, self.width * self.share)
+        self.share = LATER_SHARE
         return z.copy_(y) if is_in_place else y
 
 

@@ -98,7 +98,7 @@ def _scene(runner: Runner, rows: Rows) -> Scene:
 
 def _trials(rows: Rows, turn: Round, live: Tensor) -> Rows:
     image = turn.image
-    salt = key_of(turn.stepper, turn.route) ^ turn.inputs.get("rival", 0)
+    salt = key_of(turn.stepper, turn.route) ^ turn.inputs.get("salt", 0)
     return Rows(
         rows.clean,
         rows.label[image],

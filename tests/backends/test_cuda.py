@@ -297,12 +297,9 @@ def test_bytes_become_the_same_floats_on_a_gpu():
 )
 def test_a_gpu_gives_the_cpus_table(digits_checkpoint, caplog, precision, compile):
     options = {"suite": ["whitebox", "blackbox-query"], "only": "fgsm-16,pgd7-16,cw-20,square-50"}
-    expected = robustvit.evaluate(
-        digits_checkpoint, suite="whitebox", device="cpu", out="cpu", **options
-    )
+    expected = robustvit.evaluate(digits_checkpoint, device="cpu", out="cpu", **options)
     found = robustvit.evaluate(
         digits_checkpoint,
-        suite="whitebox",
         device="cuda",
         precision=precision,
         compile=compile,

@@ -34,7 +34,7 @@ def test_a_relu_keeps_its_output_and_its_slope_becomes_a_ramp(relu):
 @pytest.mark.parametrize("activation", [F.gelu, F.silu, torch.tanh, F.hardswish, F.leaky_relu])
 def test_a_slope_is_the_mean_of_the_true_ones_around_it_whatever_the_other_images(activation):
     z = torch.randn(3, 2, 4, 4, generator=seeded(0))
-    reach = 0.5 * z.abs().mean((2, 3), keepdim=True)
+    reach = 0.5 * z.abs().mean((2, 3), keepdim=True).maximum(z.abs().mean((1, 2, 3), keepdim=True))
     around = (z + reach * torch.linspace(-1, 1, 2001).view(-1, 1, 1, 1, 1)).requires_grad_()
     expected = torch.autograd.grad(activation(around).sum(), around)[0].mean(0)
     torch.testing.assert_close(output_and_slope(activation, z)[1], expected, atol=3e-3, rtol=0)
