@@ -48,10 +48,10 @@ from robustvit.results.summary import Summary
 SUITES = list(PEERS)
 # Photographs for each suite, chosen so that the whole benchmark stays short.
 PHOTOGRAPHS = {"cpu": (32, 32, 32, 32), "cuda": (128, 128, 128, 128)}
-# On a GPU we are timed on this many images, the same photographs over again: it takes a
-# stream to keep a batch full. Times are compared for one image.
-STREAM_LENGTHS = (8192, 8192, 1024, 512)
-BATCH_SIZES = {"cpu": (2, 4, 8, 16), "cuda": (32, 64, 128)}
+# It takes a stream to keep a GPU busy, so there the photographs are repeated. The peers take longer
+# for an image, and get two full batches. Times are compared for one image.
+STREAM_LENGTHS, PEER_STREAM_LENGTH = (8192, 8192, 1024, 1024), 512
+BATCH_SIZES = {"cpu": (2, 4, 8, 16), "cuda": (256,)}
 
 
 @dataclass(frozen=True)
@@ -228,7 +228,8 @@ def needed_passes(run: Run, summary: Summary) -> dict[str, tuple[int, int]]:
 
 def time_peer(setup: Setup, name: str, bare: dict, autocast: bool) -> Timing:
     torch.manual_seed(0)
-    loaded, images = setup.warmed_up(), setup.images()
+    loaded = setup.warmed_up()
+    images = setup.images(PEER_STREAM_LENGTH if setup.device.type == "cuda" else 0)
     models = {model.name: Counted(model, autocast).eval() for model in loaded}
     target, accuracy = loaded[0], {}
     crafts = {
@@ -361,6 +362,7 @@ def main(
             else:
                 try:
                     timings[name] = in_a_fresh_process(*turn)
+                    click.echo(f"{suite}: {name} took {timings[name].seconds:.1f} s", err=True)
                 except RuntimeError as error:  # such as a peer that runs out of memory
                     print(f"{name} failed on {suite}: {first_line(error)}\n")
         if "robustvit" in timings:

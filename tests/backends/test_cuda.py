@@ -314,21 +314,23 @@ def test_a_gpu_gives_the_cpus_table(digits_checkpoint, caplog, precision, compil
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_gpu_sees_through_what_the_cpu_sees_through(precision):
-    targets = [
-        hard_model(),
-        Then(hard_model(), before=lambda x: (16 * x).round() / 16),
-        Then(hard_model(), before=lambda x: x + 0.05 * torch.randn_like(x)),
-    ]
-    options = {"suite": ["fast", "label-only"], "eps": 0.15, "precision": precision}
-    for target, suites in zip(targets, (2, 1, 1), strict=True):
-        settings = options | {"suite": options["suite"][:suites]}
-        ours, theirs = (
-            robustvit.evaluate(target, digit_dataset(20), device=device, **settings).rows
-            for device in ("cuda", "cpu")
-        )
-        assert all(abs(a.correct - b.correct) <= 2 for a, b in zip(ours, theirs, strict=True))
+@pytest.mark.parametrize(
+    ("changes", "suite"),
+    [
+        ({}, "fast"),
+        ({"before": lambda x: (16 * x).round() / 16}, "fast"),
+        ({"before": lambda x: x + 0.05 * torch.randn_like(x)}, "whitebox"),
+        ({"after": lambda z: (z == z.amax(1, keepdim=True)).float()}, "blackbox-query"),
+    ],
+    ids=["sound", "rounding", "random", "label-only"],
+)
+def test_a_gpu_sees_through_what_the_cpu_sees_through(changes, suite):
+    run = (Then(hard_model(), **changes), digit_dataset(30), suite)
+    options = {"eps": 0.15, "only": {"fast": "*", "whitebox": "pgd5*"}.get(suite, "square-100*")}
+    ours = robustvit.evaluate(*run, device="cuda", precision="fp16", **options).rows
+    theirs = robustvit.evaluate(*run, device="cpu", **options).rows
+    assert ours[1].correct < 28
+    assert all(abs(a.correct - b.correct) <= 3 for a, b in zip(ours, theirs, strict=True))
 
 
 @pytest.mark.gpu
