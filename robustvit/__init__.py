@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from robustvit.segmentation.training import train_segmenter
     from robustvit.training.start import train
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "RobustvitError",
     "evaluate",

@@ -19,9 +19,7 @@ BAND_ERRORS = 4.0
 SAMPLED_SHARE = 1 / 16
 # A search that compares losses goes on in fp32 once this share of its recent comparisons are
 # close. Left in bf16 to its end, Square would make about a twentieth less progress on DeiT.
-# In fp16 a close comparison concerns an eighth of the progress, so more of them do no harm.
-CLOSE_SHARE_OF_BAND, RECENT_COMPARISONS = 0.1, 16
-MAX_CLOSE_SHARE = {"bf16": 0.15, "fp16": 0.5}
+CLOSE_SHARE_OF_BAND, RECENT_COMPARISONS, MAX_CLOSE_SHARE = 0.1, 16, 0.15
 
 
 def check_precision(asked: str) -> None:
@@ -59,10 +57,8 @@ def breaks_band(exact: Tensor, rounded: Tensor, band: Tensor) -> Tensor:
     return (error > band) & (error > rounded.abs() / 2)
 
 
-def with_comparison(
-    close_share: Tensor, gap: Tensor, band: Tensor, precision: str
-) -> tuple[Tensor, Tensor]:
+def with_comparison(close_share: Tensor, gap: Tensor, band: Tensor) -> tuple[Tensor, Tensor]:
     """The running share of close comparisons after one more, and whether it is now too high."""
     is_close = gap.abs() <= CLOSE_SHARE_OF_BAND * band
     close_share = close_share.lerp(is_close.float(), 1 / RECENT_COMPARISONS)
-    return close_share, is_close & (close_share > MAX_CLOSE_SHARE[precision])
+    return close_share, is_close & (close_share > MAX_CLOSE_SHARE)

@@ -37,7 +37,9 @@ class Scheduler:
             for each in (plain, runner.passes.reference)
         )
         self.backend, self.size = self.chosen.backend, runner.slots(reduced, attack.uses_gradient)
-        self.transitions = Transitions(attack, to_the_end, self.backend.precision, runner.is_random)
+        self.transitions = Transitions(
+            attack, to_the_end, self.backend.is_reduced, runner.is_random
+        )
         compiles = runner.compiles and self.chosen is plain
         self._twin = self.transitions.for_compiling(runner.device) if compiles else None
 

@@ -55,9 +55,12 @@ class Slots:
             self.state[name].index_copy_(0, index, value)
 
     def drop_idle(self) -> None:
-        """Once no image is waiting. Where a new shape has a cost, only when half are idle."""
+        """Once no image is waiting. Where a new shape has a cost, only when enough are idle."""
         live, size = self.live.sum(), len(self.live)
-        if 0 < live <= (size // 2 if self.backend.has_fixed_shapes else size - 1):
+        most = size - 1
+        if self.backend.has_fixed_shapes:  # a replayed step would also have to be recorded anew
+            most = size // 2 if size <= self._replayable_rows else size * 7 // 8
+        if 0 < live <= most:
             self._hold(self.release(self.live.copy(), self.state))
 
     def step(self, with_gradient: bool) -> None:

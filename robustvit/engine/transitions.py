@@ -28,12 +28,12 @@ RETIRED = ("row", "clean", "fooled", "age", "passes", "fault", "had_gradient")
 class Transitions:
     """With `to_the_end`, as for transfer, a success does not end an image's attack.
 
-    In a reduced `precision`, the logits are rounded. An image whose verdict needs fp32 is then `doubted`,
+    With `reduced`, the logits are rounded. An image whose verdict needs fp32 is then `doubted`,
     and leaves with the state that it had before the step.
     """
 
     def __init__(
-        self, attack: Stepper, to_the_end: bool, precision: str, is_random: bool = False
+        self, attack: Stepper, to_the_end: bool, reduced: bool, is_random: bool = False
     ) -> None:
         self.attack, self.to_the_end = attack, to_the_end
         # On a random model, even a point that falls short costs accuracy.
@@ -44,8 +44,7 @@ class Transitions:
         # Nobody asks what the surrogate makes of the final image.
         self.skips_last_point = to_the_end and attack.returns_last
         self.keeps_successes = not (self.stops_early or self.skips_last_point)
-        self.precision = precision
-        self.has_doubts = precision != "fp32" and (attack.ends_at_success or not to_the_end)
+        self.has_doubts = reduced and (attack.ends_at_success or not to_the_end)
 
     def for_compiling(self, device: torch.device) -> "Transitions":
         """A twin whose budgets are tensors, so that one compiled step serves every budget."""
@@ -105,7 +104,7 @@ class Transitions:
         ours = {"rounded_margin": gap}
         if name := self.attack.compares_with:
             ours["close_share"], is_blunted = with_comparison(
-                state["close_share"], loss - state[name], band, self.precision
+                state["close_share"], loss - state[name], band
             )
             doubted = doubted | is_blunted
         doubted = doubted & (judged["fault"] == 0) & ~state["finished"]

@@ -121,7 +121,7 @@ def test_square_goes_on_in_fp32_once_its_comparisons_are_close(monkeypatch, toys
     # A narrow band leaves the rule about comparisons to do the work.
     monkeypatch.setattr("robustvit.engine.passes.BAND_ERRORS", 1.5)
     guarded = fooled("bf16")
-    monkeypatch.setitem(precision.MAX_CLOSE_SHARE, "bf16", 1)
+    monkeypatch.setattr(precision, "MAX_CLOSE_SHARE", 1)
     assert fooled("bf16") < guarded - 0.01 * exact
 
 
