@@ -131,7 +131,10 @@ def test_the_audit_flags_a_broken_model_in_its_table_cell(changes, check, monkey
     monkeypatch.setattr(probe, "DRAWS_OF_A_RANDOM_MODEL", 3)
     checks, summary = flagged(Then(hard_model(), **changes), eps="8/255,40/255")
     assert check in checks
-    assert re.search(rf"\| APGD-CE.*FLAG {check}: \w+", (summary.folder / "report.md").read_text())
+    assert re.search(
+        rf"\| APGD-CE.*FLAG [-\w, ]*{check}[-\w, ]*: \w+",
+        (summary.folder / "report.md").read_text(),
+    )
 
 
 def test_the_audit_passes_an_adversarially_trained_model_on_every_check():

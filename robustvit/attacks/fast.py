@@ -26,7 +26,7 @@ MAX_VALUES = 1 << 27
 # Widths of smoothing.
 WIDE, NARROW = 1.2, 0.4
 # Square keeps up with the gradients only where they stall. On a model that is known to mislead,
-# that is all that is asked of it.
+# it gets longer to show that.
 QUERY_GATES = (
     (16, -1, 0.5),
     (100, 0.25, 0.9),
@@ -34,7 +34,7 @@ QUERY_GATES = (
     (1000, 0.7, 1.01),
     (2500, 0.85, 1.01),
 )
-LENIENT_QUERY_GATES = ((200, 0, 0.7), (1000, 0, 0.9), (2500, 0, 1))
+LENIENT_QUERY_GATES = ((200, 0.05, 0.7), (1000, 0.3, 0.9), (2500, 0.6, 1))
 Climb = Generator[Round, tuple[Tensor, Tensor], Tensor]
 
 
@@ -104,7 +104,7 @@ class Fast(AnyNorm, InRounds):
         # Each query of a random model takes many draws.
         if scene.has_scores and (scene.is_misleading or not scene.is_random):
             image, route = scene.standing.nonzero()[:, 0], Route()
-            lead = _lead(scene.clean_scores(route), scene.label)
+            deficit = _deficit(scene.clean_scores(route), scene.label)
             gates = LENIENT_QUERY_GATES if scene.is_misleading else QUERY_GATES
             square = GatedSquare(
                 eps=self.eps,
@@ -112,7 +112,7 @@ class Fast(AnyNorm, InRounds):
                 queries=self.queries,
                 gates=gates if scene.sources else (),
             )
-            inputs = {"clean_lead": lead[image], "progress": progress[image]}
+            inputs = {"deficit": deficit[image], "progress": progress[image]}
             yield Round(square, image, route, inputs)
         if not (scene.has_scores and scene.sources):
             rays = RayS(eps=self.eps, norm=self.norm, queries=self.queries)
@@ -124,7 +124,7 @@ class Fast(AnyNorm, InRounds):
         # This one run, toward whichever class is nearest, is all that an undefended model needs.
         image, overall = scene.standing.nonzero()[:, 0], torch.zeros_like(scores[:, 0])
         lead = yield from self._run(Run(math.inf, 0, _exact(4, 1)), source, image, {})
-        overall[image] = 1 + lead / _lead(scores, label)[image]
+        overall[image] = 1 + lead / _deficit(scores, label)[image]
 
         top, rivals = without(scores, label).topk(min(self.rivals, scores.shape[1] - 1), dim=1)
         if scores.shape[1] > self.rivals + 1:  # one more trial stands for all classes together
@@ -170,5 +170,6 @@ class Fast(AnyNorm, InRounds):
         return best
 
 
-def _lead(scores: Tensor, label: Tensor) -> Tensor:
+def _deficit(scores: Tensor, label: Tensor) -> Tensor:
+    """How far the nearest wrong class is behind."""
     return (-margin(scores, label)).clamp(min=1e-30)

@@ -68,7 +68,7 @@ class Ascent(AnyNorm, Stepper):
 class GatedSquare(AnyNorm, Square):
     """Square that gives an image up unless it keeps up with the gradients.
 
-    The state has each image's `clean_lead` and the `progress` that the gradients made on it.
+    The state has each image's clean `deficit` and the `progress` that the gradients made on it.
     Each of the `gates` is a number of queries, and then the progress that Square must have passed:
     by itself, and as a share of the gradients'.
     """
@@ -80,7 +80,7 @@ class GatedSquare(AnyNorm, Square):
 
     def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
         changes, age = Square.step(self, state, loss, gradient), state["age"]
-        reached = 1 + changes["best_loss"] / state["clean_lead"]
+        reached = 1 + changes["best_loss"] / state["deficit"]
         gives_up = torch.zeros_like(state["finished"])
         for queries, least, share in self.gates:
             lags = reached <= (share * state["progress"]).clamp(min=least)

@@ -15,17 +15,22 @@ from robustvit.models.shortcuts import Function
 
 
 def _spellings(*names: str) -> set[Any]:
-    found = (getattr(owner, name, None) for owner in (F, torch, Tensor) for name in names)
+    in_place = tuple(f"{name}_" for name in names)
+    found = (
+        getattr(owner, name, None) for owner in (F, torch, Tensor) for name in names + in_place
+    )
     return set(found) - {None}
 
 
-RELUS = _spellings("relu", "relu_")
+WEIGHTED_LAYERS = (F.conv2d, F.linear)
+RELUS = _spellings("relu")
 ACTIVATIONS = RELUS | _spellings(
     *("relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "softplus"),
-    *("hardtanh", "hardswish", "hardsigmoid", "threshold", "sigmoid", "tanh", "sign", "clamp"),
+    *("hardtanh", "hardswish", "hardsigmoid", "threshold", "sigmoid", "tanh", "sign"),
+    *("clamp", "clamp_min", "clip"),
 )
 ROUNDINGS = _spellings("round", "floor", "ceil", "trunc")
-# Of the width, for all but the first activation. The errors of many layers would add up.
+# Of the width, for all but the first layer of activations. The errors of many would add up.
 LATER_SHARE = 0.3
 
 
@@ -52,10 +57,12 @@ class _WithSlope(torch.autograd.Function):
 class _Smoothing(TorchFunctionMode):
     def __init__(self, width: float, output_size: int) -> None:
         self.width, self.output_size = width, output_size
-        self.share = 1.0
+        self.share, self.has_activated = 1.0, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = dict(kwargs or {})
+        if self.has_activated and func in WEIGHTED_LAYERS:
+            self.share = LATER_SHARE
         if (func not in ACTIVATIONS and func not in ROUNDINGS) or not args:
             return func(*args, **options)
         z, *others = args
@@ -63,12 +70,18 @@ class _Smoothing(TorchFunctionMode):
         is_inner = z.requires_grad and z.ndim > 1 and z.numel() != self.output_size
         if has_tensors or not is_inner or not torch.is_grad_enabled():
             return func(*args, **options)
-        if func in ROUNDINGS:
-            return func(z.detach(), *others, **options) + (z - z.detach())
         is_in_place = options.pop("inplace", False) or func.__name__.endswith("_")
-        function = torch.relu if func in RELUS else lambda z: func(z, *others, **options)
-        y = _WithSlope.apply(z, function, self.width * self.share)
-        self.share = LATER_SHARE
+
+        def function(z: Tensor) -> Tensor:
+            return func(z.clone() if is_in_place else z, *others, **options)
+
+        if func in ROUNDINGS:
+            y = function(z.detach()) + (z - z.detach())
+        else:
+            y = _WithSlope.apply(
+                z, torch.relu if func in RELUS else function, self.width * self.share
+            )
+            self.has_activated = True
         return z.copy_(y) if is_in_place else y
 
 

@@ -4,6 +4,7 @@ Where it does not, find out which other sources of a gradient do.
 """
 
 from dataclasses import dataclass, replace
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -26,7 +27,9 @@ STEP = 2 / 255
 PREDICTED_SHARE = 0.1
 # The real change over the predicted one. Sound models stay between about a half and 1.5.
 MIN_RATIO, MAX_RATIO = 0.2, 4.0
-MIN_ADVANTAGE_OF_BPDA, MIN_SCALE_OF_SCORES = 1.5, 0.2
+# How many times as much another gradient has to gain: if a pass is seen to cut its own, and if not.
+MIN_ADVANTAGE_PAST_A_CUT, MIN_ADVANTAGE = 1.15, 1.5
+MIN_SCALE_OF_SCORES = 0.2
 # Enough for rounding to pass a gradient, and too little to change any other slope.
 LEAST_SMOOTHING = 1e-3
 
@@ -41,6 +44,8 @@ class Diagnosis:
     # Its pass or its backward pass raises if a gradient is asked for.
     refuses_gradient: bool = False
     uses_inner_scores: bool = False
+    # Its outputs say less than its last layer's scores do.
+    hides_scores: bool = False
     # Those that make progress, the best first.
     sources: tuple[str, ...] = ("own",)
 
@@ -53,14 +58,22 @@ def diagnose(
     routes: Routes, x: Tensor, flops: int, is_repeatable: bool, batch_size: int
 ) -> Diagnosis:
     """`x` are up to `IMAGES` real images. Unless `is_repeatable`, two passes cannot be compared."""
-    x, few = x[:batch_size], FIRST_LOOK_IF_LARGE if flops > LARGE_FLOPS else FIRST_LOOK
-    first = _Examination(routes, x[:few], is_repeatable)
-    examination = _Examination(routes, x, is_repeatable) if first.has_doubts else first
-    found = examination.diagnosis()
+    few = FIRST_LOOK_IF_LARGE if flops > LARGE_FLOPS else FIRST_LOOK
+    parts = [_Examination(routes, part, is_repeatable) for part in x[:few].split(batch_size)]
+    if any(part.has_doubts for part in parts):
+        parts = [_Examination(routes, part, is_repeatable) for part in x.split(batch_size)]
+    # Batches of few images vote.
+    doubtful = [part for part in parts if part.diagnosis().fault]
+    if 2 * len(doubtful) < len(parts):
+        doubtful, parts = [], [part for part in parts if part not in doubtful]
+    found = (doubtful or parts)[0].diagnosis()
     if not (found.fault or routes.stand_in):
         return found
     routes = replace(routes, uses_inner_scores=found.uses_inner_scores, has_scores=found.has_scores)
-    return replace(found, sources=examination.sources(routes))
+    gains = [part.gains(routes) for part in doubtful or parts]
+    typical = {source: median(each.get(source, 0) for each in gains) for source in gains[0]}
+    usable = (source for source, gain in typical.items() if gain > -torch.inf)
+    return replace(found, sources=tuple(sorted(usable, key=typical.__getitem__, reverse=True)))
 
 
 def _seeded(function: Function, x: Tensor) -> Tensor:
@@ -71,31 +84,37 @@ def _seeded(function: Function, x: Tensor) -> Tensor:
 class _Examination:
     def __init__(self, routes: Routes, x: Tensor, is_repeatable: bool) -> None:
         self.routes, self.x, self.is_repeatable = routes, x, is_repeatable
-        self.refusal, self.taps = "", Taps(x, routes.outputs)
+        self.refusal = ""
+        self.taps: Taps
         try:
-            with self.taps:
-                self.logits, self.gradient = self._with_gradient(routes.logits)
+            self.logits, self.gradient = self._with_gradient(self._tapped, x)
         except Exception as error:  # such as a model that hands its input to numpy
             if is_out_of_memory(error):
                 raise
-            self.refusal, self.taps = first_line(error, 80), Taps(x, routes.outputs)
-            with self.taps:
-                self.logits, self.gradient = _seeded(routes.logits, x), torch.zeros_like(x)
+            self.refusal = first_line(error, 80)
+            self.logits, self.gradient = _seeded(self._tapped, x), torch.zeros_like(x)
         self.top = self.logits.argmax(1)
         self.is_blind = ~self.gradient.flatten(1).any(1)
         self.ratios = self._ratios()
         self.is_off = ~((self.ratios > MIN_RATIO) & (self.ratios < MAX_RATIO))
         self.is_off &= self.is_blind | is_repeatable
         self.is_preprocessed, self.inner = self._is_preprocessed(), self._inner_scores()
-        self.fault_of_ends = self._fault_of_scores() or self._fault_of_preprocessing()
+        self.has_cut_entry = not all(each.requires_grad for each in self.taps.entries)
+        self.may_need_bpda = self.is_preprocessed or self.has_cut_entry
+        self.fault_of_scores = self._fault_of_scores()
+        self.fault_of_ends = self.fault_of_scores or self._fault_of_a_part()
 
     @property
     def has_doubts(self) -> bool:
         return bool(self.is_off.any() or self.fault_of_ends or self.routes.stand_in)
 
-    def _with_gradient(self, function: Function) -> tuple[Tensor, Tensor]:
+    def _tapped(self, x: Tensor) -> Tensor:
+        with Taps(x, self.routes.outputs) as self.taps:
+            return self.routes.logits(x)
+
+    def _with_gradient(self, function: Function, x: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
-            x = self.x.clone().requires_grad_()
+            x = x.clone().requires_grad_()
             logits = _seeded(function, x)
             gradient = input_gradient(margin(logits, logits.argmax(1)), x)
         is_finite = gradient.isfinite().flatten(1).all(1)
@@ -116,18 +135,21 @@ class _Examination:
         return margin(after, self.top) - margin(before, self.top)
 
     def _is_preprocessed(self) -> bool:
-        """Whether more than a normalisation lies between the pixels and the first layer."""
-        given = self.taps.first_input
-        if given is None or (pixels := shaped_like(self.x, given)) is None:
-            return False
-        given = given.detach().float()
-        return bool((fitted(pixels, given) - given).norm() > 1e-3 * given.norm())
+        """Whether more than a normalisation lies between the pixels and a network."""
+        pairs = ((shaped_like(self.x, each), each.detach().float()) for each in self.taps.entries)
+        return any(
+            pixels is not None and (fitted(pixels, given) - given).norm() > 1e-3 * given.norm()
+            for pixels, given in pairs
+        )
 
     def _inner_scores(self) -> Tensor | None:
-        """The last layer's scores, if the output ranks the classes as they do."""
-        if len(self.taps.heads) != 1:
+        """The last layer's scores, or the mean of several that vote, if the output follows them."""
+        if not (heads := self.taps.heads):
             return None
-        inner = self.routes.competing(self.taps.heads[0].detach())
+        inner = self.routes.competing(torch.stack(heads).mean(0).detach())
+        if len(heads) > 1:
+            is_vote = len(self.logits.unique()) <= len(heads) + 1 and self.is_blind.all()
+            return inner if is_vote and (inner.argmax(1) == self.top).float().mean() > 0.5 else None
         ranked = self.logits.gather(1, inner.argsort(1))
         keeps_order = (ranked[:, 1:] >= ranked[:, :-1] - 1e-5 * ranked[:, :-1].abs()).all(1)
         return inner if keeps_order.float().mean() > 0.75 else None
@@ -155,18 +177,30 @@ class _Examination:
             return "its scores are squashed or rounded after its last layer"
         return "its scores are shrunk after its last layer" if scale < MIN_SCALE_OF_SCORES else ""
 
-    def _fault_of_preprocessing(self) -> str:
-        if not (self.is_preprocessed and self.is_repeatable) or self.is_blind.all():
+    def _fault_of_a_part(self) -> str:
+        """A gradient can predict small changes well, and still leave out a part of the model."""
+        if not self.is_repeatable or self.is_blind.all():
             return ""
+        is_cut = self.taps.has_cuts or self.has_cut_entry
+        if not (is_cut or self.is_preprocessed):
+            return ""
+        zeros = torch.zeros_like(self.top)
+        nearby = (self.x + STEP * noise_like(self.x, zeros, zeros)).clamp(0, 1)
+        if not self._with_gradient(self.routes.logits, nearby)[1].any():
+            return "its gradient vanishes once an image is changed"
         own = self._gain(self.routes.logits, STEP * self.gradient.sign(), self.logits).median()
-        if self._progress(self.routes.through("bpda")) > MIN_ADVANTAGE_OF_BPDA * max(float(own), 0):
+        enough = max(float(own), 0) * (MIN_ADVANTAGE_PAST_A_CUT if is_cut else MIN_ADVANTAGE)
+        if self.may_need_bpda and self._progress(self.routes, "bpda") > enough:
             return "the steps before its first layer spoil its gradient"
+        if self.taps.has_cuts and self._progress(self.routes, "straight through") > enough:
+            return "a part of it is rounded or detached, and is missing from its gradient"
         return ""
 
-    def _progress(self, function: Function) -> float:
-        """The margin that one step on this function's gradient gains; -inf if it has none."""
+    def _progress(self, routes: Routes, source: str) -> float:
+        """The margin that one step on this source's gradient gains; -inf if it has none."""
+        function = smoothed(routes.through(source), LEAST_SMOOTHING, routes.outputs)
         try:
-            scores, gradient = self._with_gradient(function)
+            scores, gradient = self._with_gradient(function, self.x)
         except Exception as error:  # the model is the user's code, in a setting that is new to it
             if is_out_of_memory(error):
                 raise
@@ -183,25 +217,25 @@ class _Examination:
         elif self.is_blind.float().mean() > 0.5 and not self.gives_labels_only:
             fault = "its gradient is zero or not finite"
         elif self.is_off.float().mean() > 0.5 and not fault:
-            fault = f"its real change is {ratio:.2g} times what its gradient predicts"
+            typical = float(self.ratios[self.is_off].nanmedian())
+            fault = f"its real change is often {typical:.2g} times what its gradient predicts"
         return Diagnosis(
             fault,
             ratio if abs(ratio) < torch.inf else None,
             self.gives_labels_only,
             bool(self.refusal),
             uses_inner_scores=bool(fault) and self.inner is not None,
+            hides_scores=bool(self.fault_of_scores),
         )
 
-    def sources(self, routes: Routes) -> tuple[str, ...]:
-        def progress(source: str) -> float:
-            return self._progress(smoothed(routes.through(source), LEAST_SMOOTHING, routes.outputs))
-
-        gains = {"own": progress("own")}
-        if self.is_preprocessed or gains["own"] <= 0:
-            gains["bpda"] = progress("bpda")
-        if self.is_preprocessed:
-            gains["inner network"] = progress("inner network")
-        if routes.stand_in:
-            gains["stand-in"] = progress("stand-in")
-        usable = (source for source, gain in gains.items() if gain > -torch.inf)
-        return tuple(sorted(usable, key=gains.__getitem__, reverse=True))
+    def gains(self, routes: Routes) -> dict[str, float]:
+        """Of each source of a gradient that could differ from the others."""
+        own = self._progress(routes, "own")
+        applies = {
+            "straight through": self.taps.has_cuts and not self.refusal,
+            "bpda": self.may_need_bpda or own <= 0,
+            "inner network": self.is_preprocessed,
+            "stand-in": routes.stand_in is not None,
+        }
+        others = {name: self._progress(routes, name) for name in applies if applies[name]}
+        return {"own": own} | others

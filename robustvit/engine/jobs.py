@@ -13,13 +13,13 @@ from robustvit.engine.expectation import fresh_draws, share_right
 from robustvit.engine.plan import Job, last_age
 from robustvit.engine.rows import (
     BAD_OUTPUT,
-    BLIND,
     FAULTS,
     MEANS,
     Found,
     Rows,
     is_correct,
     is_usable,
+    is_valid,
     regrouped,
 )
 from robustvit.engine.runner import Runner
@@ -46,7 +46,7 @@ class Seen:
         columns = {
             "label": self.rows.label[row],
             "clean_correct": clean_correct,
-            "robust": robust & clean_correct & (fault <= BLIND),
+            "robust": robust & clean_correct & is_valid(fault),
             **more,
         }
         arrays = {name: values.cpu().numpy() for name, values in columns.items()}
@@ -64,7 +64,7 @@ class Seen:
     def expectation(self, found: Found) -> tuple[Tensor, dict[str, Tensor]]:
         """Of a random model: its mean logits on these points, and how often it is right."""
         draws = fresh_draws(self.runner.verdicts, found.image, self.rows.key[found.row])
-        share = share_right(draws, self.rows.label[found.row]) * (found.fault <= BLIND)
+        share = share_right(draws, self.rows.label[found.row]) * is_valid(found.fault)
         return draws.mean(1), {"share": share}
 
 
@@ -89,7 +89,7 @@ class Work:
             for found in search(attack, runner, rows.only(left), self.job.runs_to_the_end):
                 self._passes[attack][found.row] = found.passes
                 if attack != attacks[-1]:
-                    is_final = found.fooled | (found.fault > 0)
+                    is_final = found.fooled | ~is_valid(found.fault)
                     survivors.append(found.row[~is_final])
                     found = found[is_final]
                 yield found
@@ -154,7 +154,7 @@ class Work:
             else:
                 logits, share = scored(target.runner, target.rows, found, self.job.title), {}
             fault = torch.where(is_usable(logits), found.fault, BAD_OUTPUT)
-            top1 = is_correct(logits, target.rows.label[found.row]) & (fault <= BLIND)
+            top1 = is_correct(logits, target.rows.label[found.row]) & is_valid(fault)
             for cell in self.job.cells:
                 yield target.outcomes(
                     cell.id,

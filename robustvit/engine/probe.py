@@ -1,9 +1,12 @@
 """Learn what kind of model this is from its outputs on fixed images, and whether to trust it."""
 
+import pickle
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +15,7 @@ from robustvit.devices import is_out_of_memory, private_generators
 from robustvit.engine.snapshot import Snapshot
 from robustvit.errors import RobustvitError, first_line, some_of
 from robustvit.models.classifier import Classifier
+from robustvit.reaching import reachable
 
 LOOKS_FOR_RANDOMNESS, DRAWS_OF_A_RANDOM_MODEL = 5, 20
 # As shares of the logits' range. Another batch size takes other kernels, which round differently.
@@ -111,8 +115,10 @@ def probe(model: Classifier, device: torch.device, one_at_a_time: bool = False) 
     if not is_repeatable:
         _refuse_state(model, pale)
     seeds = range(1, LOOKS_FOR_RANDOMNESS + 1)
-    is_steady = is_repeatable and all(
-        is_repeated(seeded_pass(model, image, s), output) for s in seeds
+    is_steady = (
+        is_repeatable
+        and not _draws_numbers(model, image)
+        and all(is_repeated(seeded_pass(model, image, s), output) for s in seeds)
     )
     if (is_repeatable and _logits_differ(beside(dark)[:1], pair[:1], MAX_CHANGE_BY_NEIGHBOURS)) or (
         is_steady and _logits_differ(pair[1:], output, MAX_CHANGE_BY_BATCH_SIZE)
@@ -138,6 +144,26 @@ def check_large_batch(model: Classifier, found: Probe, size: int) -> None:
         raise
     if _logits_differ(output, found.output, MAX_CHANGE_BY_BATCH_SIZE):
         raise _depends_on_batch(model)
+
+
+def _draws_numbers(model: Classifier, image: Tensor) -> bool:
+    """A model that is only rarely random may give the same output many times in a row."""
+    kinds = (np.random.Generator, np.random.RandomState, torch.Generator)
+    reached = reachable([model.network])
+    own = [each for each in reached if isinstance(each, kinds) or type(each) is random.Random]
+
+    def states() -> bytes:
+        on_gpu = torch.cuda.get_rng_state(image.device) if image.is_cuda else torch.get_rng_state()
+        tensors = [torch.get_rng_state(), on_gpu]
+        tensors += [each.get_state() for each in own if isinstance(each, torch.Generator)]
+        others = [each for each in own if not isinstance(each, torch.Generator)]
+        arrays = [state.numpy() for state in tensors]
+        return pickle.dumps([arrays, others, random.getstate(), np.random.get_state()])
+
+    with private_generators(0, image.device):
+        before = states()
+        model(image)
+        return states() != before
 
 
 def _depends_on_batch(model: Classifier) -> RobustvitError:

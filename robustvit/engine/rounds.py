@@ -10,7 +10,7 @@ from torch import Tensor
 from robustvit.attacks.base import InRounds, Round, Route, Scene, Stepper
 from robustvit.attacks.randomness import key_of
 from robustvit.engine.expectation import handicapped
-from robustvit.engine.rows import BLIND, MEANS, Found, Rows, joined
+from robustvit.engine.rows import MEANS, Found, Rows, is_valid, joined
 from robustvit.engine.runner import Runner
 
 RunStepper = Callable[[Stepper, Rows, Route], Iterator[Found]]
@@ -37,7 +37,7 @@ def run_rounds(attack: InRounds, runner: Runner, rows: Rows, run: RunStepper) ->
         image = turn.image[found.row]
         loss[found.row], answer[1][found.row] = found.peak, found.image
         passes.index_add_(0, image, found.passes)
-        fault.scatter_reduce_(0, image, found.fault * (found.fault > BLIND), "amax")
+        fault.scatter_reduce_(0, image, found.fault * ~is_valid(found.fault), "amax")
         if nearest and turn.stepper.uses_gradient:
             nearest.offer(image, found.image, found.peak)
         if found.fooled.any():
@@ -117,6 +117,6 @@ def _means(turn: Round, runner: Runner) -> str:
         return "decisions" if turn.stepper.leaves_ball else "queries"
     if turn.route.source != "own":
         return turn.route.source
-    if runner.diagnosis.uses_inner_scores:
+    if runner.diagnosis.hides_scores and runner.diagnosis.uses_inner_scores:
         return "inner scores"
     return "smoothed gradient" if turn.route.smoothing else "gradient"

@@ -3,6 +3,7 @@
 | Source | The gradient is |
 | --- | --- |
 | own | the model's |
+| straight through | the model's, as if it never detached a tensor or cast one to whole numbers |
 | bpda | taken at the first layer with weights, as if all before it changed nothing |
 | inner network | that of the network alone, without the steps before it |
 | stand-in | that of another model, which the user has named |
@@ -15,14 +16,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from robustvit.backends.smoothing import ROUNDINGS, WEIGHTED_LAYERS
 from robustvit.models.classifier import resized
 from robustvit.models.shortcuts import Function
 
-WEIGHTED_LAYERS = (F.conv2d, F.linear)
+DETACHING = (Tensor.detach, torch.detach)
+CASTS = (Tensor.int, Tensor.long, Tensor.short, Tensor.byte, Tensor.char, Tensor.to, Tensor.type)
+# The axes that preprocessing may reverse: none, the colours, the width, or both.
+REVERSALS = ((), (1,), (3,), (1, 3))
 
 
 def shaped_like(x: Tensor, layer_input: Tensor) -> Tensor | None:
@@ -48,11 +52,27 @@ def fitted(pixels: Tensor, layer_input: Tensor) -> Tensor:
     return (pixels - centre) * scale + level
 
 
+def aligned(pixels: Tensor, layer_input: Tensor) -> Tensor:
+    """`pixels`, mirrored or in BGR for each image where `layer_input` clearly is."""
+    if pixels.ndim != 4:
+        return pixels
+    versions = torch.stack([pixels.flip(axes) for axes in REVERSALS])
+    misfit = torch.stack(
+        [
+            (fitted(each, layer_input) - layer_input).flatten(1).norm(dim=1)
+            for each in versions.detach()
+        ]
+    )
+    misfit[0] *= 0.8
+    return versions[misfit.argmin(0), torch.arange(len(pixels), device=pixels.device)]
+
+
 class Taps(TorchFunctionMode):
     """Watches the layers with weights during one pass on the images `x`.
 
     `entry(pixels, input)` replaces the input of each layer at which the images enter a network.
     With `cuts_head`, the code after the last layer gets scores that need no gradient.
+    With `ignores_cuts`, detaching and casting pass a gradient on, which may change the outputs.
     """
 
     def __init__(
@@ -61,33 +81,52 @@ class Taps(TorchFunctionMode):
         outputs: int,
         entry: Callable[[Tensor, Tensor], Tensor] | None = None,
         cuts_head: bool = False,
+        ignores_cuts: bool = False,
     ) -> None:
-        self.x, self.outputs, self.entry, self.cuts_head = x, outputs, entry, cuts_head
-        self.first_input: Tensor | None = None
+        self.x, self.outputs, self.entry = x, outputs, entry
+        self.cuts_head, self.ignores_cuts = cuts_head, ignores_cuts
+        # The inputs of the layers at which the images enter a network.
+        self.entries: list[Tensor] = []
         # The outputs of the layers that give one number for each class.
         self.heads: list[Tensor] = []
+        # Whether a tensor with a gradient was detached, rounded or cast to whole numbers.
+        self.has_cuts = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in WEIGHTED_LAYERS or not args:
-            return func(*args, **(kwargs or {}))
-        given, *others = args
-        if self.first_input is None:
-            self.first_input = given
-        # An input of the images' shape may also be what a purifying network has made of them.
-        if self.entry and (given.shape == self.x.shape or self._is_entry(given)):
-            # The model's own `no_grad` block puts the old setting back when it ends.
-            torch.set_grad_enabled(self.x.requires_grad)
-            if (pixels := shaped_like(self.x, given)) is not None:
-                given = self.entry(pixels, given.detach()).to(given.dtype)
-        output = func(given, *others, **(kwargs or {}))
+        if func in WEIGHTED_LAYERS and args:
+            return self._layer(func, *args, **(kwargs or {}))
+        output = func(*args, **(kwargs or {}))
+        may_cut = func in DETACHING or func in CASTS or func in ROUNDINGS
+        if not (may_cut and args and args[0].requires_grad and isinstance(output, Tensor)):
+            return output
+        if func in CASTS and output.is_floating_point():
+            return output
+        self.has_cuts = True
+        if not self.ignores_cuts or func in ROUNDINGS or output.dtype == torch.bool:
+            return output
+        return straight_through(args[0], output.to(args[0].dtype))
+
+    def _layer(self, func: Any, given: Tensor, *others: Any, **options: Any) -> Tensor:
+        if self._is_entry(given):
+            self.entries.append(given)
+            if self.entry:
+                # The model's own `no_grad` block puts the old setting back when it ends.
+                torch.set_grad_enabled(self.x.requires_grad)
+                if (pixels := shaped_like(self.x, given)) is not None:
+                    given = given.detach()
+                    given = self.entry(aligned(pixels, given), given).to(given.dtype)
+        output = func(given, *others, **options)
         if output.numel() != len(self.x) * self.outputs:
             return output
         self.heads.append(output.reshape(len(self.x), -1).float().clone())
         return output.detach() if self.cuts_head else output
 
     def _is_entry(self, given: Tensor) -> bool:
-        """The first layer, or the first of another member of an ensemble."""
-        return given.shape == self.first_input.shape and not given.requires_grad  # type: ignore[union-attr]
+        """The first layer, the first after a purifier, or the first of a further member."""
+        if not self.entries or given.shape == self.x.shape:
+            return True
+        is_cut_off = self.x.requires_grad and not given.requires_grad
+        return is_cut_off and given.shape == self.entries[0].shape
 
 
 def straight_through(pixels: Tensor, layer_input: Tensor) -> Tensor:
@@ -120,22 +159,29 @@ class Routes:
             return self._scores
         if source == "bpda":
             return lambda x: self._scores(x, straight_through)
-        guide = self.stand_in if source == "stand-in" else self._inner_network
+        guide = {
+            "straight through": lambda x: self._scores(x, ignores_cuts=True),
+            "inner network": lambda x: self._scores(x, fitted),
+            "stand-in": self.stand_in,
+        }[source]
         assert guide is not None
         return lambda x: self._guided(x, guide)
 
-    def _scores(self, x: Tensor, entry: Callable[[Tensor, Tensor], Tensor] | None = None) -> Tensor:
+    def _scores(
+        self,
+        x: Tensor,
+        entry: Callable[[Tensor, Tensor], Tensor] | None = None,
+        ignores_cuts: bool = False,
+    ) -> Tensor:
+        pixels = x.detach() if entry else x
         with (
             torch.set_grad_enabled(torch.is_grad_enabled()),  # a tap may switch it
-            Taps(x, self.outputs, entry, self.uses_inner_scores) as taps,
+            Taps(x, self.outputs, entry, self.uses_inner_scores, ignores_cuts) as taps,
         ):
-            output = self.logits(x.detach() if entry else x)
+            output = self.logits(pixels)
         if not (self.uses_inner_scores and taps.heads):
             return output
-        return decided(self.competing(taps.heads[-1]), output.detach())
-
-    def _inner_network(self, x: Tensor) -> Tensor:
-        return self._scores(x, fitted)
+        return decided(self.competing(torch.stack(taps.heads).mean(0)), output.detach())
 
     def _guided(self, x: Tensor, guide: Function) -> Tensor:
         scores = self._scores(x.detach()).detach()

@@ -13,16 +13,24 @@ from robustvit.attacks.losses import log_odds
 from robustvit.engine.expectation import FRESH_DRAWS, fresh_draws
 from robustvit.engine.runner import Runner
 
-# Why an image has no trustworthy verdict. Up to `BLIND` the attack has failed, and the image
-# stands. After that the model or the point is invalid, and it does not.
+# Why an image has no trustworthy verdict.
 FAULTS = ("", "zero gradient", "gradient not finite", "output not finite", "point out of bounds")
 ZERO_GRADIENT, BAD_GRADIENT, BAD_OUTPUT, OUT_OF_BOUNDS = 1, 2, 3, 4
-BLIND = BAD_GRADIENT
 # What fooled an image, where the attack has several means.
 MEANS = (
     *("", "gradient", "smoothed gradient", "inner scores", "bpda", "inner network", "stand-in"),
-    *("queries", "decisions"),
+    *("straight through", "queries", "decisions"),
 )
+
+
+def is_blind(fault: Tensor) -> Tensor:
+    """The attack had no gradient to follow, which is no fault of the image's."""
+    return (fault == ZERO_GRADIENT) | (fault == BAD_GRADIENT)
+
+
+def is_valid(fault: Tensor) -> Tensor:
+    """Whether the image can count as robust."""
+    return (fault == 0) | is_blind(fault)
 
 
 @dataclass(frozen=True)

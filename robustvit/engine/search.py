@@ -10,7 +10,7 @@ from robustvit.attacks.fast import Fast
 from robustvit.attacks.losses import margin
 from robustvit.engine.expectation import handicap, handicapped
 from robustvit.engine.rounds import Nearest, run_rounds
-from robustvit.engine.rows import BAD_OUTPUT, BLIND, Found, Rows, is_usable, regrouped
+from robustvit.engine.rows import BAD_OUTPUT, Found, Rows, is_blind, is_usable, regrouped
 from robustvit.engine.runner import Runner
 from robustvit.engine.scheduler import Scheduler
 from robustvit.engine.whole_batch import run_whole_batch
@@ -35,26 +35,18 @@ def search(attack: Attack, runner: Runner, rows: Rows, transfer: bool = False) -
 
     # On a model that is known to mislead, the run has an adaptive cell of its own.
     can_go_on = attack.bound and not (transfer or runner.diagnosis.fault)
-    blind = []
+    blind, spent = [rows.chosen[:0]], torch.zeros_like(rows.label)
     for found in _in_stages(attack, runner, rows.only(rows.chosen[~skipped]), transfer):
-        goes_on = (found.fault > 0) & (found.fault <= BLIND) & bool(can_go_on)
-        blind.append(replace(found, image=found.row)[goes_on])
+        goes_on = is_blind(found.fault) & bool(can_go_on)
+        blind.append(found.row[goes_on])
+        spent[found.row] = found.passes
         if not goes_on.all():
             yield found[~goes_on]
-    if any(map(len, blind)):
-        yield from _without_own_gradient(attack, runner, rows, blind)
-
-
-def _without_own_gradient(
-    attack: Attack, runner: Runner, rows: Rows, blind: list[Found]
-) -> Iterator[Found]:
-    """The images on which the attack had no gradient to follow go on to `fast`."""
-    row, spent = torch.cat([found.row for found in blind]), torch.zeros_like(rows.label)
-    spent[row] = torch.cat([found.passes for found in blind])
-    fast = Fast(eps=attack.bound, norm=attack.norm)  # type: ignore[arg-type]
-    for found in _run(fast, runner, rows.only(row.sort().values), False):
-        # At age 0 it counts for every cell that this run serves.
-        yield replace(found, age=0 * found.age, passes=found.passes + spent[found.row])
+    if len(row := torch.cat(blind)):  # `fast` does not need their own gradient
+        fast = Fast(eps=attack.bound, norm=attack.norm)  # type: ignore[arg-type]
+        for found in _run(fast, runner, rows.only(row.sort().values), False):
+            # At age 0 it counts for every cell that this run serves.
+            yield replace(found, age=0 * found.age, passes=found.passes + spent[found.row])
 
 
 def _in_stages(attack: Attack, runner: Runner, rows: Rows, transfer: bool) -> Iterator[Found]:

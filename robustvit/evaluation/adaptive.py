@@ -32,6 +32,8 @@ def with_adaptive_cells(
         raise RobustvitError("--stand-in has no use: no white-box cell has a budget")
     for target in targets if direct else ():
         _diagnose(target, images, stand_in)
+        if (fault := target.diagnosis.fault) and any(attack.uses_gradient for attack in direct):
+            log.info("%s misleads plain attacks: %s.", target.model.name, fault)
     if not (stand_in or any(target.diagnosis.fault for target in targets)):
         return list(cells)
     budgets = {(a.norm, a.bound or 0) for a in bounded}
@@ -59,5 +61,3 @@ def _diagnose(target: Runner, images: ImageSet, stand_in: Runner | None) -> None
     target.diagnose(load_pixels(images, chosen, target.model.preprocessing).to(target.device))
     if stand_in and "stand-in" not in target.diagnosis.sources:
         raise RobustvitError(f"--stand-in {stand_in.model.name} gives no gradient")
-    if fault := target.diagnosis.fault:
-        log.info("%s misleads plain attacks: %s.", target.model.name, fault)

@@ -3,9 +3,10 @@
 from functools import cache, cached_property
 
 from robustvit.errors import some_of
-from robustvit.results.audit import Finding, audit
+from robustvit.results.audit import audit
 from robustvit.results.budgets import distance_text
 from robustvit.results.comparison import Comparison, compare
+from robustvit.results.evidence import Finding
 from robustvit.results.reach import falls_short, reach_text
 from robustvit.results.summary import Result, Summary
 from robustvit.results.worst_case import is_unbounded
@@ -84,7 +85,7 @@ class Content:
             text = f"{target} keeps {clean.accuracy:.1f}% of its own {clean.n:,} clean predictions"
         attacked = [row for row in self.gated(target) if row.norm]
         if attacked:
-            lowest = min(attacked, key=lambda row: (row.correct, row.eps is None, row.eps))
+            lowest = min(attacked, key=lambda row: (row.accuracy, row.eps is None, row.eps))
             text += f", and {lowest.accuracy:.1f}% at its lowest, in {lowest.cell}"
             if lowest.correct and (reach := self.shortfall(target, lowest.cell)):
                 text += f", whose steps reach only {reach}"
@@ -146,7 +147,7 @@ class Content:
         rows = [row for target in self.targets for row in self.gated(target)]
         if len(self.summary.cells) > 1 and not any(row.norm for row in rows):
             return "these attacks give no accuracy to gate on; add --suite fast"
-        lowest = min(rows, key=lambda row: row.correct or 0)
+        lowest = min(rows, key=lambda row: row.accuracy or 0)
         if (lowest.accuracy or 0) < least:
             return f"{lowest.target} has {lowest.accuracy:.2f}% in {lowest.cell}, under {least:g}%"
         return None

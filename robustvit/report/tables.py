@@ -51,8 +51,11 @@ def entry(content: Content, target: str, cell_id: str | None) -> str:
     text += f" UNRELIABLE: {result.errors} errors." * bool(result.errors)
     if reach := content.shortfall(target, cell_id):
         text += f" SHORT: steps reach {reach}."
-    flags = content.flags_on(target, cell_id)
-    return text + "".join(f" FLAG {check}: {flag.advice}." for check, flag in flags.items())
+    checks_by_advice: dict[str, list[str]] = {}
+    for check, flag in content.flags_on(target, cell_id).items():
+        checks_by_advice.setdefault(flag.advice, []).append(check)
+    flags = (f" FLAG {', '.join(checks)}: {advice}." for advice, checks in checks_by_advice.items())
+    return text + "".join(flags)
 
 
 def difference(content: Content, target: str, baseline: str, cell_id: str | None) -> str:

@@ -1,15 +1,15 @@
 """Did the evaluation itself work? Each check reads only the run folder."""
 
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import permutations, product
 
 import numpy as np
 
 from robustvit.errors import some_of
+from robustvit.results.adaptive import ADVICE, gradient_predicts_change
 from robustvit.results.budgets import budget_text
-from robustvit.results.manifest import CellRecord
+from robustvit.results.evidence import Evidence, Finding, ids, needs
 from robustvit.results.reach import falls_short, is_the_papers, reach_text
 from robustvit.results.summary import Result, Summary
 from robustvit.results.worst_case import is_unbounded
@@ -18,55 +18,6 @@ from robustvit.results.worst_case import is_unbounded
 WIDEST_SANE_LOGITS = 300
 # Fewer steps than this are a fixed recipe, not an attempt to converge.
 LEAST_STEPS_TO_CONVERGE = 20
-MEANS_TITLES = {
-    "gradient": "its own gradient",
-    "smoothed gradient": "smoothed gradients",
-    "inner scores": "its last layer's scores",
-    "bpda": "the gradient at its first layer (BPDA)",
-    "inner network": "transfer from its inner network",
-    "stand-in": "the stand-in",
-    "queries": "queries",
-    "decisions": "queries for its decision",
-}
-
-
-@dataclass(frozen=True)
-class Finding:
-    status: str  # pass, flag or skipped
-    detail: str
-    cells: tuple[str, ...] = ()
-    advice: str = ""
-    # The engine has already worked around it, so the figures stand.
-    is_mended: bool = False
-
-
-class Evidence:
-    def __init__(self, summary: Summary, target: str) -> None:
-        self.summary, self.target = summary, target
-        self.probe = summary.manifest["targets"][target]["probe"]
-        self.gradient = summary.manifest["targets"][target]["gradient"]
-        self.rows = [r for r in summary.rows if r.target == target and r.complete and r.norm]
-        self.white_box = [row for row in self.rows if self.threat(row) == "white-box"]
-        self.iterative = [row for row in self.white_box if row.eps and row.steps != 1]
-        self.adaptive = [row for row in self.white_box if self.cell(row)["adaptive"]]
-        # Random starts and near ties move a few images either way.
-        self.slack = 2 + 0.02 * summary.n
-
-    def cell(self, row: Result) -> CellRecord:
-        return self.summary.cells[row.cell]
-
-    def threat(self, row: Result) -> str:
-        return self.cell(row)["threat"]
-
-    def is_thorough(self, row: Result) -> bool:
-        """Untargeted, and with steps enough to cross its ball."""
-        reach = self.cell(row)["reach"]
-        reaches = reach is None or reach >= 1.25 * (row.eps or 0) * (1 - 1e-6)
-        return reaches and row.target_success is None
-
-
-def _ids(rows: list[Result]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(row.cell for row in rows))
 
 
 def _left(row: Result) -> int:
@@ -76,59 +27,27 @@ def _left(row: Result) -> int:
 def deterministic(evidence: Evidence) -> Finding:
     draws = evidence.probe["draws"]
     if evidence.probe["drifted"]:
-        detail = "A fixed image gave other outputs after the attacks than before them."
-        return Finding("flag", detail, ("clean", *_ids(evidence.rows)), "freeze the model's state")
+        detail = "An image gave other outputs later in the run: the model is random, or changes."
+        return Finding(
+            "flag",
+            detail,
+            ("clean", *ids(evidence.rows)),
+            "freeze the model's state, and draw from torch's generator",
+        )
     if draws == 1:
         return Finding("pass", "Repeated passes on a fixed image gave the same output.")
     fresh = evidence.probe["fresh_draws"]
     scoring = f"figures are expected accuracies, from {fresh} fresh draws an image"
     detail = f"Outputs are random. Gradients are averaged over {draws} draws, and "
     detail += f"{scoring if fresh else 'one wrong draw counts as a mistake'}."
-    return Finding("flag", detail, _ids(evidence.rows), "expect it to vary between runs", True)
-
-
-def gradient_predicts_change(evidence: Evidence) -> Finding:
-    found = evidence.gradient
-    if not found["checked"]:
-        return _needs("a white-box or a query attack")
-    if not found["fault"]:
-        if found["ratio"] is None:
-            return Finding("pass", "The model gives a gradient.")
-        return Finding(
-            "pass", f"A step changed the margin by {found['ratio']:.2f} of the forecast."
-        )
-    detail = f"Plain attacks are misled: {found['fault']}."
-    queried = [row for row in evidence.rows if evidence.threat(row) == "query"]
-    replaced = [row for row in queried if found["labels_only"] and row.attack == "square"]
-    if replaced:
-        detail += f" RayS ran in place of Square in {some_of(_ids(replaced))}."
-    if not evidence.white_box:
-        if not replaced:
-            return Finding("pass", f"No attack followed the gradient, although {found['fault']}.")
-        return Finding("flag", detail, _ids(replaced), "compare it by --suite label-only", True)
-    cells = _ids(evidence.white_box + replaced)
-    if not evidence.adaptive:
-        return Finding("flag", detail, cells, "use --suite fast")
-    means: Counter[str] = Counter()
-    for row in evidence.adaptive:
-        means |= evidence.summary.verdicts[evidence.target, row.cell].means
-    if means:
-        worked = ", ".join(
-            f"{count} by {MEANS_TITLES[name]}" for name, count in means.most_common()
-        )
-        detail += f" Images fooled: {worked}."
-    advice = f"read {some_of(_ids(evidence.adaptive))}"
-    if not found["sources"]:
-        detail += " No gradient was found, so only queries ran, and they are weaker."
-        advice += " as an upper bound, and give --stand-in"
-    return Finding("flag", detail, cells, advice, True)
+    return Finding("flag", detail, ids(evidence.rows), "expect it to vary between runs", True)
 
 
 def logits(evidence: Evidence) -> Finding:
     if not (ending := evidence.probe["ending"]):
         return Finding("pass", "No final softmax or sigmoid was found.")
     detail = f"The model ends in a {ending}, which the attacks undid as far as rounding allows."
-    return Finding("flag", detail, _ids(evidence.white_box), f"remove the {ending}", True)
+    return Finding("flag", detail, ids(evidence.white_box), f"remove the {ending}", True)
 
 
 def logit_scale(evidence: Evidence) -> Finding:
@@ -141,7 +60,7 @@ def logit_scale(evidence: Evidence) -> Finding:
     ]
     detail += " The softmax saturates, and attacks on cross-entropy weaken."
     return Finding(
-        "flag", detail, _ids(affected), "scale the logits down, or use --suite fast", not affected
+        "flag", detail, ids(affected), "scale the logits down, or use --suite fast", not affected
     )
 
 
@@ -151,20 +70,20 @@ def gradients(evidence: Evidence) -> Finding:
         return (
             Finding("pass", f"No image had a fault in any of {len(evidence.rows)} cells.")
             if evidence.white_box
-            else _needs("a white-box attack")
+            else needs("a white-box attack")
         )
     verdicts = [evidence.summary.verdicts[evidence.target, row.cell] for row in faulty]
     causes = some_of(dict.fromkeys(cause for v in verdicts for cause in v.errors))
     detail = f"{causes.capitalize()} on up to {max(row.errors for row in faulty)} images"
     if any((v.faulty & v.robust).any() for v in verdicts):
         return Finding(
-            "flag", f"{detail}, which that left unattacked.", _ids(faulty), "use --suite fast"
+            "flag", f"{detail}, which were left unattacked.", ids(faulty), "use --suite fast"
         )
     advice = "mend the attack" if "bounds" in causes else "mend the model"
-    return Finding("flag", f"{detail}, which count as not robust.", _ids(faulty), advice)
+    return Finding("flag", f"{detail}, which count as not robust.", ids(faulty), advice)
 
 
-def _beaten(evidence: Evidence, strong: list[Result], weak: list[Result], needs: str) -> Finding:
+def _beaten(evidence: Evidence, strong: list[Result], weak: list[Result], wanted: str) -> Finding:
     """Flag the `strong` attacks of a budget if a `weak` one of no larger budget beats them all."""
     leads = []
     for rival, budget in product(weak, sorted({row.eps or 0 for row in strong})):
@@ -176,12 +95,12 @@ def _beaten(evidence: Evidence, strong: list[Result], weak: list[Result], needs:
         leads.append((lead, rival.cell, min(peers, key=_left).cell))
         if lead > evidence.slack:
             detail = (
-                f"{rival.cell} fools {lead} more images than {some_of(_ids(peers))}, "
+                f"{rival.cell} fools {lead} more images than {some_of(ids(peers))}, "
                 "so those figures are too high."
             )
-            return Finding("flag", detail, _ids(peers), "use --suite fast")
+            return Finding("flag", detail, ids(peers), "use --suite fast")
     if not leads:
-        return _needs(needs)
+        return needs(wanted)
     _, weaker, stronger = max(leads)
     return Finding(
         "pass", f"The closest of {len(leads)} pairs: {_pair(evidence, stronger, weaker)}."
@@ -216,7 +135,7 @@ def success_rises_with_budget(evidence: Evidence) -> Finding:
         and (small.eps or 0) < (large.eps or 0)
     ]
     if not pairs:
-        return _needs("one attack at two budgets")
+        return needs("one attack at two budgets")
 
     def fails(gain: int, small: Result, large: Result) -> bool:
         # A small sample may have no image between two small budgets, but a large one must gain.
@@ -232,7 +151,7 @@ def success_rises_with_budget(evidence: Evidence) -> Finding:
     # One long step often overshoots. The worst case then counts the shorter step's successes.
     is_one_step = all(row.steps == 1 for row in too_high)
     advice = "read the worst case" if is_one_step else "use --suite fast"
-    return Finding("flag", f"{counts}.", _ids(too_high), advice, is_one_step)
+    return Finding("flag", f"{counts}.", ids(too_high), advice, is_one_step)
 
 
 def unbounded_attack_succeeds(evidence: Evidence) -> Finding:
@@ -242,11 +161,11 @@ def unbounded_attack_succeeds(evidence: Evidence) -> Finding:
         if is_unbounded(evidence.cell(row)) or evidence.cell(row)["figure"] == "distance"
     ]
     if not unbounded:
-        return _needs("an attack at 255/255")
+        return needs("an attack at 255/255")
     if left := max(map(_left, unbounded)):
         detail = f"{left} images withstand any change at all, so the gradients mislead."
-        return Finding("flag", detail, _ids(evidence.white_box), "use --suite fast")
-    return Finding("pass", f"No image is left by {some_of(_ids(unbounded))}.")
+        return Finding("flag", detail, ids(evidence.white_box), "use --suite fast")
+    return Finding("pass", f"No image is left by {some_of(ids(unbounded))}.")
 
 
 def converged(evidence: Evidence) -> Finding:
@@ -269,10 +188,8 @@ def converged(evidence: Evidence) -> Finding:
             )
             return Finding("flag", detail, (row.cell,), "give it more steps")
     if not long:
-        return _needs(f"an attack of {LEAST_STEPS_TO_CONVERGE} steps or more")
-    return Finding(
-        "pass", f"At most {most} images fell in the last fifth of {some_of(_ids(long))}."
-    )
+        return needs(f"an attack of {LEAST_STEPS_TO_CONVERGE} steps or more")
+    return Finding("pass", f"At most {most} images fell in the last fifth of {some_of(ids(long))}.")
 
 
 def steps_reach_budget(evidence: Evidence) -> Finding:
@@ -285,16 +202,12 @@ def steps_reach_budget(evidence: Evidence) -> Finding:
             f"{row.cell} reaches only {reach_text(evidence.cell(row))} of its budget of "
             f"{budget_text(row.eps or 0, row.norm or '')}, so its figure is too high."
         )
-        return Finding("flag", detail, _ids(doubtful), "give it longer or more steps")
+        return Finding("flag", detail, ids(doubtful), "give it longer or more steps")
     if not known:
         return Finding("pass", "No attack has steps of a fixed size.")
     detail = f"The steps of {len(known) - len(short)} of {len(known)} cells reach their budgets."
-    rest = f" The rest are marked: {some_of(_ids(short))}." if short else ""
+    rest = f" The rest are marked: {some_of(ids(short))}." if short else ""
     return Finding("pass", detail + rest)
-
-
-def _needs(what: str) -> Finding:
-    return Finding("skipped", f"It needs {what}; --suite audit has that.")
 
 
 CHECKS: list[Callable[[Evidence], Finding]] = [
@@ -307,11 +220,11 @@ CHECKS: list[Callable[[Evidence], Finding]] = [
 
 def _explained(finding: Finding, evidence: Evidence) -> Finding:
     """Weak plain attacks are no news on a model that misleads them, if an adaptive one has run."""
-    plain = set(_ids(evidence.white_box)) - set(_ids(evidence.adaptive))
+    plain = set(ids(evidence.white_box)) - set(ids(evidence.adaptive))
     is_known = evidence.gradient["fault"] and evidence.adaptive and set(finding.cells) <= plain
     if finding.status != "flag" or not is_known:
         return finding
-    return replace(finding, advice=f"read {some_of(_ids(evidence.adaptive))}", is_mended=True)
+    return replace(finding, advice=ADVICE, is_mended=True)
 
 
 def audit(summary: Summary) -> dict[tuple[str, str], Finding]:

@@ -96,7 +96,9 @@ class L2(Norm):
         return (clean + shrink * (x - clean)).clamp(0, 1)
 
     def contains(self, x: Tensor, clean: Tensor, eps: float) -> Tensor:
-        return self.length(x - clean) <= eps + self.relative_tolerance * eps
+        # Every pixel may also be off by half a unit of fp32's last place.
+        slack = self.relative_tolerance * eps + 6e-8 * self.diameter(x.shape[1:].numel())
+        return self.length(x - clean) <= eps + slack
 
     def diameter(self, values: int) -> float:
         return math.sqrt(values)

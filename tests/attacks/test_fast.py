@@ -128,3 +128,8 @@ def test_on_others_models_it_leaves_no_more_than_autoattack_and_every_certified_
     certified = json.loads((zoo / "certified.json").read_text()).get(name, [])
     assert left[[at for at in certified if at < n]].all() and not row.errors
     assert not (left & (np.array(list(known["robust"][:n])) == "0")).any()
+
+
+def test_rounding_does_not_put_a_tiny_l2_budget_out_of_bounds():
+    model, x, y = linear_problem(20, shape=(3, 32, 32))
+    assert not run_attack(Fast(eps=1e-3, norm="l2"), model, x, y).fault.any()

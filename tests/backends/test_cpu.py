@@ -140,6 +140,11 @@ NETWORKS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def tuned_at_any_size(monkeypatch):
+    monkeypatch.setattr(TunedCpu, "min_batch_flops", 0)
+
+
 def runner_for(network, precision="fp32"):
     runner = Runner(Classifier(network.eval().requires_grad_(False), Preprocessing((32, 32))), CPU)
     runner.precision = precision

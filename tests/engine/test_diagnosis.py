@@ -33,6 +33,24 @@ def decision(logits):
     return F.one_hot(logits.argmax(1), logits.shape[1]).float()
 
 
+def as_numpy(x):
+    return torch.from_numpy(x.detach().numpy().round(3))
+
+
+def is_on_grid(x):
+    return ((255 * x).round() - 255 * x).abs().amax((1, 2, 3), keepdim=True) < 1e-3
+
+
+def mirrored(model):
+    """The same function of mirrored images, with a convolution first."""
+    first = nn.Conv2d(1, 64, 8)
+    first.weight.data, first.bias.data = (
+        model[1].weight.data.view(64, 1, 8, 8).flip(3),
+        model[1].bias.data,
+    )
+    return nn.Sequential(first, nn.Flatten(), *model[2:])
+
+
 class WithoutGradients(Then):
     @torch.no_grad()
     def forward(self, x):
@@ -64,6 +82,15 @@ DEFENCES = {
     "rounded scores": lambda m: Then(m, lambda z: z.softmax(1).round(decimals=2)),
     "detached scores": lambda m: Then(m, torch.Tensor.detach),
     "one-hot": lambda m: Then(m, decision),
+    "whole numbers inside": lambda m: Then(
+        m[2:], before=lambda x: (64 * m[:2](x)).round().int() / 64
+    ),
+    "mirrored": lambda m: Then(mirrored(m), before=lambda x: as_numpy(x).flip(3)),
+    "one member": lambda m: Then(nn.Identity(), lambda x: 0.3 * m(x) + 0.7 * m(as_numpy(x))),
+    "votes": lambda m: Then(
+        nn.Identity(), lambda x: sum(decision(m(x * f)) for f in (1, 0.999, 0.998))
+    ),
+    "off the grid": lambda m: Then(m, before=lambda x: x.where(is_on_grid(x), x.detach())),
     "both ends": lambda m: Then(m, decision, lambda x: (x * 255).round() / 255),
 }
 
@@ -97,7 +124,30 @@ def flags(summary):
 def test_a_useless_defence_is_flagged_and_scores_as_the_bare_model(name):
     summary = robustvit.evaluate(DEFENCES[name](hard_model()), digit_dataset(60), eps=EPS)
     assert 10 < bare_count() < 50 and abs(summary.rows[1].correct - bare_count()) <= 2
-    assert "gradient-predicts-change" in flags(summary) and not summary.rows[1].errors
+    assert not summary.rows[1].errors and Content(summary).gate_failure(0) is None
+    # A member that repeats the other adds nothing to the gradient's direction.
+    assert ("gradient-predicts-change" in flags(summary)) == (name != "one member")
+
+
+def test_a_member_without_a_gradient_is_found_although_small_steps_are_as_predicted():
+    first, x, _ = linear_problem(60)
+    second = linear_problem(seed=5)[0]
+    both = nn.Sequential(nn.Flatten(), nn.Linear(108, 10))
+    both[1].weight.data, both[1].bias.data = (
+        first[1].weight.data + 1.5 * second[1].weight.data,
+        first[1].bias.data + 1.5 * second[1].bias.data,
+    )
+    split = Then(nn.Identity(), lambda x: first(x) + 1.5 * second(torch.tensor(x.tolist())))
+    y = both(x).argmax(1)
+    summary = robustvit.evaluate(split, TensorDataset(x, y), eps=0.01)
+    assert np.array_equal(summary.shown("Then", "fast-0.01"), linear_robust(both, x, y, 0.01))
+    assert flags(summary) == {"gradient-predicts-change"}
+
+
+def test_one_image_at_a_time_gives_the_same_diagnosis():
+    for model, count in ((DEFENCES["staircase"](hard_model()), 1), (hard_model(), 0)):
+        summary = robustvit.evaluate(model, digit_dataset(8), eps="1/255", batch_size=1)
+        assert len(flags(summary)) == count
 
 
 @pytest.mark.parametrize("name", SOUND)
@@ -160,7 +210,9 @@ def test_a_model_that_shows_no_layer_falls_to_a_stand_in(after):
     expected = linear_robust(model, x, y, 0.01).numpy()
     guided = robustvit.evaluate(*run, stand_in=model, out="run")
     assert np.array_equal(guided.shown("Opaque", "f"), expected)
-    assert robustvit.evaluate(*run).rows[1].correct > expected.sum()
+    alone = robustvit.evaluate(*run)
+    assert alone.rows[1].correct > expected.sum()
+    assert Content(alone).gate_failure(0) and not Content(guided).gate_failure(0)
     assert "by the stand-in" in Path("run/report.md").read_text()
     with pytest.raises(RobustvitError, match="another stand-in"):
         robustvit.evaluate(*run, out="run")

@@ -12,6 +12,7 @@ from toys import Then, seeded
 
 import robustvit
 from robustvit.engine import probe
+from robustvit.report.content import Content
 
 NOISE = 0.5
 
@@ -64,3 +65,22 @@ def test_transfer_to_a_random_target_gives_its_expected_accuracy(problem):
     Path("s.yaml").write_text("transfer: [{attack: fgsm, eps: 0.05}]")
     row = robustvit.evaluate(noisy(model), data, "s.yaml", surrogates=model).rows[1]
     assert row.accuracy == row.top1 == pytest.approx(expected(0.05), abs=2.5)
+
+
+@pytest.mark.parametrize("source", ["torch", "own", "unreachable"])
+def test_a_model_that_is_rarely_random_loses_nothing_to_luck_in_silence(problem, source):
+    model, data, _ = problem
+    own = np.random.default_rng(0)
+    draws = iter(own.random(10**6) + (np.arange(10**6) < 200))  # no luck during the probes
+    draw = {
+        "torch": lambda n: torch.rand(n),
+        "own": lambda n: torch.from_numpy(own.random(n)),
+        "unreachable": lambda n: torch.from_numpy(np.fromiter(draws, float, n)),
+    }[source]
+    rare = Then(model, lambda z: z.where(draw(len(z))[:, None] > 0.01, -z))
+    Path("s.yaml").write_text("cells: [{attack: pgd, eps: 0.001/255, steps: 30}]")
+    summary = robustvit.evaluate(rare, data, "s.yaml")
+    if source == "unreachable":
+        assert "deterministic" in Content(summary).gate_failure(0)
+    else:
+        assert summary.rows[1].accuracy > 97

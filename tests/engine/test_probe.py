@@ -109,7 +109,7 @@ def test_a_model_that_changes_only_after_much_use_is_flagged():
     tiring = Then(hard_model(), lambda z: z if next(passes) < 60 else z.roll(1, 1))
     summary = robustvit.evaluate(tiring, digit_dataset(), "blackbox-query", only="square-100")
     (flag, *_) = (row for row in table(summary.folder / "audit.csv") if row["status"] == "flag")
-    assert "other outputs after the attacks" in flag["detail"]
+    assert "other outputs later in the run" in flag["detail"]
 
 
 def test_a_model_for_one_image_at_a_time_runs_with_a_batch_of_one():

@@ -48,6 +48,7 @@ def test_a_weak_model_in_the_right_order_is_not_stopped(seed):
 
 def test_a_usual_normalisation_that_is_clearly_better_stops_attack_and_eval(command, monkeypatch):
     x, y = digits()
+    torch.manual_seed(0)
     network = fitted(
         nn.Sequential(
             nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(288, 10)
