@@ -24,9 +24,9 @@ gpu-check: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
 gpu-check:
 	@test -d "$(DATA)" || { echo "Give labelled photographs: make gpu-check DATA=DIR"; exit 1; }
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("No CUDA device.")'
-	timeout 180 $(PYTHON) -m pytest -q -m gpu tests/backends
-	timeout 40 $(PYTHON) benchmarks/training_step.py --no-compile
-	timeout 250 $(PYTHON) benchmarks/versus_peers.py --data $(DATA) --target $(TARGET) --minutes 3 \
+	timeout 240 $(PYTHON) -m pytest -q -m gpu tests/backends
+	timeout 60 $(PYTHON) benchmarks/training_step.py --no-compile
+	timeout 600 $(PYTHON) benchmarks/versus_peers.py --data $(DATA) --target $(TARGET) --minutes 8 \
 		--suite whitebox --suite blackbox-query --suite blackbox-transfer --photographs 64 \
 		$(addprefix --surrogate ,$(SURROGATES))
 

@@ -31,6 +31,8 @@ MIN_FREE_BYTES = 2 * 10**9
 # Room is made for this share of the cap at a time, so that few writes have to list the cache.
 ROOM_SHARE = 0.01
 TITLE = "title.txt"
+# Before packing. One core packs far fewer images than a GPU crafts, so several share a batch.
+SHARD_BYTES, MAX_THREADS = 8 << 20, 12
 
 
 def size_cap() -> int:
@@ -60,6 +62,7 @@ class ImageCache:
         self._opened = time.time() - 0.05
         self._room, self._accepts = 0, True
         self._writer = ThreadPoolExecutor(1)
+        self.pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS))
         self._writing: Future[None] | None = None
 
     @cached_property
@@ -100,18 +103,21 @@ class ImageCache:
             self._writing.result()
 
     def _write(self, shelf: Path, table: pa.Table, title: str) -> None:
+        rows = max(SHARD_BYTES * len(table) // table.nbytes, 1)
+        parts = (table.slice(start, rows) for start in range(0, len(table), rows))
+        for name, content in self.pool.map(_packed, parts):
+            if self._accepts:
+                self._store(shelf, name, content, title)
+
+    def _store(self, shelf: Path, name: str, content: pa.Buffer, title: str) -> None:
         """If there is room. A cache that cannot be written costs a later run only time."""
-        packed = pa.BufferOutputStream()
-        plain = {"use_dictionary": False, "write_statistics": False, "write_batch_size": 1}
-        pq.write_table(table, packed, compression="zstd", **plain)
-        content = packed.getvalue()
         try:
             if self._room < len(content):
                 self._room = self._make_room(len(content))
             self._room -= len(content)
             if not (shelf / TITLE).exists():
                 write_text(shelf / TITLE, title)
-            with replacing(shelf / _name_of(content)) as stream:
+            with replacing(shelf / name) as stream:
                 stream.write(content)
         except (OSError, RobustvitError) as error:
             self._accepts = False
@@ -158,6 +164,14 @@ def _name_of(content: Any) -> str:
     return f"{hashlib.sha256(content).hexdigest()[:32]}.parquet"
 
 
+def _packed(table: pa.Table) -> tuple[str, pa.Buffer]:
+    """A shard's name and content."""
+    stream = pa.BufferOutputStream()
+    plain = {"use_dictionary": False, "write_statistics": False, "write_batch_size": 1}
+    pq.write_table(table, stream, compression="zstd", **plain)
+    return _name_of(content := stream.getvalue()), content
+
+
 def _read(shard: Path) -> pa.Table | None:
     """None if it is gone or damaged."""
     with suppress(OSError):
@@ -192,8 +206,14 @@ class Shelf:
             if key in self.places:
                 shard, row = self.places[key]
                 by_shard[shard][position] = row
-        for shard, rows in by_shard.items():
+
+        def take(shard: Path) -> tuple[list[int], pa.Table | None]:
             if table := _read(shard):
                 with suppress(OSError):  # a cache that is read-only still serves
                     os.utime(shard)
-                yield list(rows), table.take(list(rows.values()))
+            return list(by_shard[shard]), table and table.take(list(by_shard[shard].values()))
+
+        shards = list(by_shard)
+        for start in range(0, len(shards), MAX_THREADS):
+            found = self.cache.pool.map(take, shards[start : start + MAX_THREADS])
+            yield from ((positions, table) for positions, table in found if table)

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -76,18 +77,22 @@ def keep(shelf: Shelf, found: Found, clean: Tensor, keys: Sequence[bytes]) -> No
     # The difference of the bit patterns loses nothing, and has few distinct values.
     change = found.image.contiguous().view(torch.int32) - clean[found.row].view(torch.int32)
     columns = {name: getattr(found, name).cpu().numpy() for name in COLUMNS}
-    columns["change"] = [image.tobytes() for image in change.cpu().numpy()]
+    # As Arrow's bytes, without a copy.
+    offsets = np.arange(len(change) + 1) * change[0].nbytes
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(change.contiguous().cpu().numpy())]
+    columns["change"] = pa.Array.from_buffers(pa.large_binary(), len(change), buffers)
     shelf.add([keys[row] for row in found.row.tolist()], columns)
 
 
 def fetch(shelf: Shelf, rows: np.ndarray, clean: Tensor, keys: Sequence[bytes]) -> Iterator[Found]:
     """Those of `rows` that the shelf has."""
     for places, table in shelf.find([keys[row] for row in rows]):
+        changes = table["change"].combine_chunks().buffers()[2]
         row, change, *others = (
             torch.tensor(values, device=clean.device)
             for values in (
                 rows[places],
-                np.frombuffer(b"".join(table["change"].to_pylist()), np.int32),
+                np.frombuffer(changes, np.int32, len(places) * clean[0].numel()),
                 *(table[name].to_numpy() for name in COLUMNS),
             )
         )
