@@ -22,7 +22,6 @@ def _spellings(*names: str) -> set[Any]:
     return set(found) - {None}
 
 
-WEIGHTED_LAYERS = (F.conv2d, F.linear)
 RELUS = _spellings("relu")
 ACTIVATIONS = RELUS | _spellings(
     *("relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "softplus"),
@@ -55,14 +54,12 @@ class _WithSlope(torch.autograd.Function):
 
 
 class _Smoothing(TorchFunctionMode):
-    def __init__(self, width: float, output_size: int) -> None:
+    def __init__(self, width: float, input_shape: torch.Size, output_size: int) -> None:
         self.width, self.output_size = width, output_size
-        self.share, self.has_activated = 1.0, False
+        self.input_shape, self.share = input_shape, 1.0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = dict(kwargs or {})
-        if self.has_activated and func in WEIGHTED_LAYERS:
-            self.share = LATER_SHARE
         if (func not in ACTIVATIONS and func not in ROUNDINGS) or not args:
             return func(*args, **options)
         z, *others = args
@@ -81,7 +78,8 @@ class _Smoothing(TorchFunctionMode):
             y = _WithSlope.apply(
                 z, torch.relu if func in RELUS else function, self.width * self.share
             )
-            self.has_activated = True
+            if z.shape != self.input_shape:  # a step on the pixels is no layer
+                self.share = LATER_SHARE
         return z.copy_(y) if is_in_place else y
 
 
@@ -92,7 +90,7 @@ def smoothed(logits: Function, width: float, outputs: int) -> Function:
     """
 
     def run(x: Tensor) -> Tensor:
-        with _Smoothing(width, len(x) * outputs):
+        with _Smoothing(width, x.shape, len(x) * outputs):
             return logits(x)
 
     return run

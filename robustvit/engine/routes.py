@@ -16,13 +16,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from robustvit.backends.smoothing import ROUNDINGS, WEIGHTED_LAYERS
+from robustvit.backends.smoothing import ROUNDINGS
 from robustvit.models.classifier import resized
 from robustvit.models.shortcuts import Function
 
+WEIGHTED_LAYERS = (F.conv2d, F.linear)
 DETACHING = (Tensor.detach, torch.detach)
 CASTS = (Tensor.int, Tensor.long, Tensor.short, Tensor.byte, Tensor.char, Tensor.to, Tensor.type)
 # The axes that preprocessing may reverse: none, the colours, the width, or both.

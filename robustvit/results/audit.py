@@ -44,7 +44,7 @@ def deterministic(evidence: Evidence) -> Finding:
 
 
 def logits(evidence: Evidence) -> Finding:
-    if not (ending := evidence.probe["ending"]):
+    if not (ending := evidence.probe["ending"]) or evidence.gradient["labels_only"]:
         return Finding("pass", "No final softmax or sigmoid was found.")
     detail = f"The model ends in a {ending}, which the attacks undid as far as rounding allows."
     return Finding("flag", detail, ids(evidence.white_box), f"remove the {ending}", True)

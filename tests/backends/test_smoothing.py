@@ -3,9 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from toys import seeded
+from torch import nn
+from toys import CPU, seeded
 
+from robustvit.attacks.base import Route
 from robustvit.backends.smoothing import smoothed
+from robustvit.data.preprocessing import Preprocessing
+from robustvit.engine.runner import Runner
+from robustvit.models.classifier import Classifier
 
 
 def relu_in_place(z):
@@ -48,3 +53,17 @@ def test_rounding_gets_the_slope_1_and_the_scores_keep_their_own():
     y, slope = output_and_slope(lambda z: (4 * z).round() / 4, z)
     assert torch.equal(y, (4 * z).round() / 4) and slope.eq(1).all()
     assert torch.equal(output_and_slope(torch.relu, z, outputs=5)[1], (z > 0).float())
+
+
+def test_the_tuned_back_end_smooths_as_the_reference_does():
+    torch.manual_seed(0)
+    layers = (nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU())
+    network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 12 * 12, 10))
+    runner = Runner(Classifier(network.eval().requires_grad_(False), Preprocessing((16, 16))), CPU)
+    x, tuned = torch.rand(4, 3, 16, 16, requires_grad=True), runner.chosen(False, gradient=True)
+    ours, reference, exact = (
+        runner.gradient(runner(x, runner.searching(chosen, Route(smoothing=width)))[:, 0], x)
+        for chosen, width in ((tuned, 1.0), (runner.passes.reference, 1.0), (tuned, 0.0))
+    )
+    assert tuned is not runner.passes.reference and (ours - exact).norm() > 0.1 * exact.norm()
+    assert (ours - reference).norm() < 1e-3 * reference.norm()
