@@ -11,8 +11,8 @@ from robustvit.engine.runner import Runner
 from robustvit.engine.search import is_reduced
 from robustvit.progress import duration
 
-# Compiling takes about a minute and saves a third of the time. An H100 does this much in three.
-MIN_FLOPS_FOR_COMPILING = 3e16
+# Compiling takes minutes and saves a third of the time. An H100 does this much in about eight.
+MIN_FLOPS_FOR_COMPILING = 8e16
 
 
 def repays_compiling(run: Run) -> bool:
