@@ -118,6 +118,10 @@ class Then(nn.Module):
         return self.after(logits) if self.after else logits
 
 
+def decision(logits):
+    return F.one_hot(logits.argmax(1), logits.shape[1]).float()
+
+
 def run_attack(
     attack, model, x, y, *, transfer=False, batch_size=None, precision="fp32", device=CPU
 ):

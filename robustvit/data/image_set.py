@@ -123,6 +123,11 @@ class ImageSet:
         share = (place + draws(self.classes)[targets]) / counts[targets]
         return by_class[np.argsort(share, kind="stable")]
 
+    def first_by_content(self, count: int) -> np.ndarray:
+        """A few checked images, the same on every rank and in every order of the files."""
+        assert self.hashes is not None
+        return np.argsort(self.hashes)[:count]
+
     def sample(self, count: int | None, seed: int) -> Self:
         if count is None or count >= len(self):
             return self

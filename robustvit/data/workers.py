@@ -4,7 +4,6 @@ import gc
 import multiprocessing
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -28,20 +27,15 @@ def workers_for(count: int, are_large: bool) -> int:
     return workers if can_fork and workers >= MIN_CORES - 1 else 0
 
 
-@dataclass(frozen=True)
-class _Refusal:
-    error: RobustvitError
-
-
 class _Blocks(Dataset):
     def __init__(self, work: Callable[[int], object]) -> None:
         self.work = work
 
-    def __getitem__(self, block: Sequence[int]) -> "list[object] | _Refusal":
+    def __getitem__(self, block: Sequence[int]) -> list[object] | RobustvitError:
         try:
             return list(map(self.work, block))
         except RobustvitError as error:  # raised from a worker, it would arrive as a traceback
-            return _Refusal(error)
+            return error
 
 
 def in_processes(work: Callable[[int], T], indices: Sequence[int], workers: int) -> Iterator[T]:
@@ -58,6 +52,6 @@ def in_processes(work: Callable[[int], T], indices: Sequence[int], workers: int)
         generator=torch.Generator(),  # it would otherwise draw from the caller's
     )
     for block in loader:
-        if isinstance(block, _Refusal):
-            raise block.error
+        if isinstance(block, RobustvitError):
+            raise block
         yield from block

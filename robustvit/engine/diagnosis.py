@@ -146,7 +146,7 @@ class _Examination:
         """The last layer's scores, or the mean of several that vote, if the output follows them."""
         if not (heads := self.taps.heads):
             return None
-        inner = self.routes.competing(torch.stack(heads).mean(0).detach())
+        inner = self.routes.competing(self.taps.scores.detach())
         if len(heads) > 1:
             is_vote = len(self.logits.unique()) <= len(heads) + 1 and self.is_blind.all()
             return inner if is_vote and (inner.argmax(1) == self.top).float().mean() > 0.5 else None

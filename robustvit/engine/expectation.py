@@ -1,5 +1,7 @@
 """Score a random model by how often it is right, so that no lucky draw counts as a success."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from robustvit.attacks.losses import margin
 from robustvit.attacks.randomness import key_of
 from robustvit.devices import private_generators
+from robustvit.engine.outputs import is_correct
 from robustvit.models.shortcuts import Function
 
 FRESH_DRAWS = 16
@@ -32,15 +35,21 @@ def fresh_draws(logits: Function, x: Tensor, key: Tensor) -> Tensor:
     return torch.stack(rows)
 
 
+def _for_each_draw(
+    measure: Callable[[Tensor, Tensor], Tensor], draws: Tensor, label: Tensor
+) -> Tensor:
+    return measure(draws.flatten(0, 1), label.repeat_interleave(draws.shape[1])).view(
+        draws.shape[:2]
+    )
+
+
 def share_right(draws: Tensor, label: Tensor) -> Tensor:
-    is_right = (draws.argmax(2) == label[:, None]) & draws.amax(2).isfinite()
-    return is_right.float().mean(1)
+    return _for_each_draw(is_correct, draws, label).float().mean(1)
 
 
 def handicap(draws: Tensor, label: Tensor) -> Tensor:
     """What is added to each image's own logit, so that a mistake means one in nearly all draws."""
-    margins = margin(draws.flatten(0, 1), label.repeat_interleave(draws.shape[1]))
-    return SURE_DEVIATIONS * margins.view(len(draws), -1).std(1).nan_to_num(0, 0)
+    return SURE_DEVIATIONS * _for_each_draw(margin, draws, label).std(1).nan_to_num(0, 0)
 
 
 def handicapped(logits: Tensor, label: Tensor, amount: Tensor | None) -> Tensor:

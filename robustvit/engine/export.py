@@ -19,7 +19,8 @@ from robustvit.data.image_set import ImageSet
 from robustvit.data.label_spaces import is_placeholder
 from robustvit.devices import usable_cores
 from robustvit.engine.jobs import Work
-from robustvit.engine.rows import Found, is_correct
+from robustvit.engine.outputs import is_correct
+from robustvit.engine.rows import Found
 from robustvit.engine.runner import Runner
 from robustvit.engine.scoring import top1_and_top5
 from robustvit.errors import RobustvitError

@@ -8,20 +8,12 @@ import torch
 from torch import Tensor
 
 from robustvit.attacks.base import Attack
+from robustvit.attacks.losses import margin
 from robustvit.attacks.targeted import TowardGoal
 from robustvit.engine.expectation import fresh_draws, share_right
+from robustvit.engine.outputs import is_correct, is_usable
 from robustvit.engine.plan import Job, last_age
-from robustvit.engine.rows import (
-    BAD_OUTPUT,
-    FAULTS,
-    MEANS,
-    Found,
-    Rows,
-    is_correct,
-    is_usable,
-    is_valid,
-    regrouped,
-)
+from robustvit.engine.rows import BAD_OUTPUT, FAULTS, MEANS, Found, Rows, is_valid, regrouped
 from robustvit.engine.runner import Runner
 from robustvit.engine.scoring import scored
 from robustvit.engine.search import is_reduced, search
@@ -29,6 +21,8 @@ from robustvit.engine.suite import CLEAN
 from robustvit.results.outcomes import Outcomes
 
 PATIENCE_FOR_TRANSFER = 60.0
+# Of each batch of successes, so many are shown to the model again.
+RECHECKED = 2
 
 
 @dataclass(frozen=True)
@@ -107,6 +101,19 @@ class Work:
         for batch in outcomes:
             batch.columns["precision"] = np.full(len(found), precision)
         return outcomes
+
+    def has_lucky_success(self, found: Found) -> bool:
+        """Whether a user's own code, asked again, clearly gets right an image that fooled it."""
+        runner = self.source.runner
+        if self.job.runs_to_the_end or runner.profile.is_stock or runner.is_random:
+            return False
+        # A success that is only a rare draw of the model comes late in its attack.
+        late = found[(found.passes * found.fooled).topk(min(RECHECKED, len(found))).indices]
+        if not len(late := late[late.fooled]):
+            return False
+        logits = runner.verdicts(late.image)
+        gap = margin(logits, self.source.rows.label[late.row])
+        return bool((gap < -0.01 * logits.nan_to_num(0, 0, 0).std(1)).any())
 
     def _distance(self, found: Found) -> Tensor:
         return self.job.attack.ball.length(found.image - self.source.rows.clean[found.row])

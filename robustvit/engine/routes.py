@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from robustvit.backends.smoothing import ROUNDINGS
+from robustvit.engine.outputs import is_usable
 from robustvit.models.classifier import resized
 from robustvit.models.shortcuts import Function
 
@@ -123,6 +124,11 @@ class Taps(TorchFunctionMode):
         self.heads.append(output.reshape(len(self.x), -1).float().clone())
         return output.detach() if self.cuts_head else output
 
+    @property
+    def scores(self) -> Tensor:
+        """The last layer's scores, or the mean of several such layers'."""
+        return torch.stack(self.heads).mean(0)
+
     def _is_entry(self, given: Tensor) -> bool:
         """The first layer, the first after a purifier, or the first of a further member."""
         if not self.entries or given.shape == self.x.shape:
@@ -141,7 +147,7 @@ def decided(scores: Tensor, output: Tensor) -> Tensor:
     highest = plain.amax(1, keepdim=True)
     lift = highest - plain.gather(1, top) + 1e-3 * plain.abs().amax(1, keepdim=True) + 1e-20
     lifted = scores.scatter_add(1, top, lift * (plain.argmax(1, keepdim=True) != top))
-    return lifted.where(output.amax(1, keepdim=True).isfinite(), torch.nan)
+    return lifted.where(is_usable(output)[:, None], torch.nan)
 
 
 @dataclass(frozen=True)
@@ -183,7 +189,7 @@ class Routes:
             output = self.logits(pixels)
         if not (self.uses_inner_scores and taps.heads):
             return output
-        return decided(self.competing(torch.stack(taps.heads).mean(0)), output.detach())
+        return decided(self.competing(taps.scores), output.detach())
 
     def _guided(self, x: Tensor, guide: Function) -> Tensor:
         scores = self._scores(x.detach()).detach()

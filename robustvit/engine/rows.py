@@ -11,6 +11,7 @@ from torch import Tensor
 from robustvit.attacks.base import State
 from robustvit.attacks.losses import log_odds
 from robustvit.engine.expectation import FRESH_DRAWS, fresh_draws
+from robustvit.engine.outputs import is_correct
 from robustvit.engine.runner import Runner
 
 # Why an image has no trustworthy verdict.
@@ -58,15 +59,6 @@ class Rows:
     @property
     def correct(self) -> Tensor:
         return is_correct(self.logits, self.label)
-
-
-def is_correct(logits: Tensor, label: Tensor) -> Tensor:
-    return (logits.argmax(1) == label) & is_usable(logits)
-
-
-def is_usable(logits: Tensor) -> Tensor:
-    # A logit of -inf is how a model rules a class out.
-    return logits.amax(1).isfinite()
 
 
 def clean_pass(

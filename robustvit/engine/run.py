@@ -30,8 +30,6 @@ from robustvit.results.outcomes import Ledger
 
 log = logging.getLogger(__name__)
 EVERY_IMAGE = slice(None)
-# Of each batch of successes, so many are shown to the model again.
-RECHECKED = 2
 
 
 class Run:
@@ -171,12 +169,8 @@ class Run:
 
     def _record(self, task: Task, work: Work, found: Found, advance: Advance) -> None:
         outcomes = work.outcomes(found)
-        if not task.job.runs_to_the_end:
-            # A success that is only a rare draw of the model comes late in its attack.
-            late = found[(found.passes * found.fooled).topk(min(RECHECKED, len(found))).indices]
-            late = late[late.fooled]
-            if task.source.changes_its_mind(late.image, work.source.rows.label[late.row]):
-                self.drifted.add(task.source.model.name)
+        if work.has_lucky_success(found):
+            self.drifted.add(task.source.model.name)
         if self.export:
             self.export.save(self._set_names(task), work, found)
             for name in self._set_names(task):

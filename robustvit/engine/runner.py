@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from robustvit.attacks.base import Route
-from robustvit.attacks.losses import margin
 from robustvit.backends import tuned_backend
 from robustvit.backends.base import Backend
 from robustvit.backends.smoothing import smoothed
@@ -182,13 +181,6 @@ class Runner:
                 self.passes.use(Backend)
                 name = self.model.name
                 raise StartAgain(f"{name} differs on the tuned back end, so it went on without it.")
-
-    def changes_its_mind(self, x: Tensor, label: Tensor) -> bool:
-        """Whether a user's own code now clearly gets right any of the images `x` that fooled it."""
-        if self.profile.is_stock or self.is_random or not len(x):
-            return False
-        logits = self.verdicts(x)
-        return bool((margin(logits, label) < -0.01 * logits.nan_to_num(0, 0, 0).std(1)).any())
 
     @torch.no_grad()
     def has_drifted(self) -> bool:

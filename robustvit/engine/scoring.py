@@ -10,8 +10,9 @@ from robustvit.attacks.losses import margin
 from robustvit.data.image_set import ImageSet
 from robustvit.data.preprocessing import as_floats
 from robustvit.data.stream import chunks
+from robustvit.engine.outputs import is_correct, is_usable
 from robustvit.engine.precision import is_sampled, lead
-from robustvit.engine.rows import Found, Rows, is_correct, is_usable
+from robustvit.engine.rows import Found, Rows
 from robustvit.engine.runner import Runner
 
 

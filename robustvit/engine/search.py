@@ -9,8 +9,9 @@ from robustvit.attacks.base import Attack, InRounds, Route, Stage, Stepper, Whol
 from robustvit.attacks.fast import Fast
 from robustvit.attacks.losses import margin
 from robustvit.engine.expectation import handicap, handicapped
+from robustvit.engine.outputs import is_usable
 from robustvit.engine.rounds import Nearest, run_rounds
-from robustvit.engine.rows import BAD_OUTPUT, Found, Rows, is_blind, is_usable, regrouped
+from robustvit.engine.rows import BAD_OUTPUT, Found, Rows, is_blind, regrouped
 from robustvit.engine.runner import Runner
 from robustvit.engine.scheduler import Scheduler
 from robustvit.engine.whole_batch import run_whole_batch

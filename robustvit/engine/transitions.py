@@ -9,6 +9,7 @@ from torch import Tensor
 from robustvit.attacks.base import State, Stepper
 from robustvit.attacks.losses import log_odds, margin
 from robustvit.attacks.randomness import key_of
+from robustvit.engine.outputs import is_usable
 from robustvit.engine.precision import is_sampled, lead, with_comparison
 from robustvit.engine.rows import (
     BAD_GRADIENT,
@@ -17,7 +18,6 @@ from robustvit.engine.rows import (
     ZERO_GRADIENT,
     Found,
     Rows,
-    is_usable,
 )
 from robustvit.images import select
 

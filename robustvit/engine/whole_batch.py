@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from robustvit.attacks.base import WholeBatch
 from robustvit.devices import private_generators
+from robustvit.engine.outputs import is_usable
 from robustvit.engine.rows import (
     BAD_GRADIENT,
     BAD_OUTPUT,
@@ -12,7 +13,6 @@ from robustvit.engine.rows import (
     ZERO_GRADIENT,
     Found,
     Rows,
-    is_usable,
 )
 from robustvit.engine.runner import Runner
 from robustvit.images import per_image

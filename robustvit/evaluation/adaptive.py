@@ -55,9 +55,7 @@ def _diagnose(target: Runner, images: ImageSet, stand_in: Runner | None) -> None
         counts = f"{len(stand_in.classes)} outputs, and {target.model.name} {len(target.classes)}"
         raise RobustvitError(f"--stand-in {stand_in.model.name} has {counts}")
     target.stand_in = stand_in
-    # By content, so that every rank and every order of the files takes the same ones.
-    assert images.hashes is not None
-    chosen = np.argsort(images.hashes)[:IMAGES]
+    chosen = images.first_by_content(IMAGES)
     target.diagnose(load_pixels(images, chosen, target.model.preprocessing).to(target.device))
     if stand_in and "stand-in" not in target.diagnosis.sources:
         raise RobustvitError(f"--stand-in {stand_in.model.name} gives no gradient")

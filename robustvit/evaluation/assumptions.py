@@ -13,8 +13,8 @@ from robustvit.data.label_spaces import class_order, imagenet_classes, is_placeh
 from robustvit.data.preprocessing import LARGEST_SMALL_IMAGE, Preprocessing
 from robustvit.data.stream import chunks
 from robustvit.devices import is_out_of_memory
+from robustvit.engine.outputs import is_usable
 from robustvit.engine.probe import ModelFailed, seeded_pass
-from robustvit.engine.rows import is_usable
 from robustvit.engine.runner import Runner
 from robustvit.errors import RobustvitError
 from robustvit.evaluation.class_order import better_order, is_clear, order_gain

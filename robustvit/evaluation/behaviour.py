@@ -57,7 +57,7 @@ def model_behaviour(runner: Runner, images: ImageSet, gradients: bool) -> tuple[
         return found, 0.0
     # A user's own code may treat real pictures unlike any made-up one.
     assert images.hashes is not None
-    chosen = np.argsort(images.hashes)[:REAL_IMAGES]
+    chosen = images.first_by_content(REAL_IMAGES)
     real = load_pixels(images, chosen, model.preprocessing).to(runner.device).split(1)
     names = ["noise", "pale", "dark", *(f"image {images.hashes[at]}" for at in chosen)]
     inputs = dict(zip(names, [*fixed_images(model, runner.device), *real], strict=True))

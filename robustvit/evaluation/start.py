@@ -41,6 +41,7 @@ from robustvit.evaluation.surrogates import (
     SHARED_WITH_SURROGATES,
     check_surrogates,
     choose_surrogates,
+    load_for_the_task,
 )
 from robustvit.image_cache import ImageCache
 from robustvit.models.classifier import Classifier
@@ -152,8 +153,7 @@ def evaluate(
         check_assumptions(crafters.values(), images, available, allow_chance or dry_run)
         guide = None
         if stand_in is not None:
-            shared = {key: description[key] for key in description.keys() & SHARED_WITH_SURROGATES}
-            (found,) = load_all([stand_in], shared, optional=shared)
+            (found,) = load_for_the_task([stand_in], description)
             guide = runner_for(fitted_to_images(found, images, targets[0].model.preprocessing))
             check_assumptions([guide], images, available, allow_chance)
         cells = with_adaptive_cells(cells, targets, images, guide)

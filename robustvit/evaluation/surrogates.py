@@ -23,6 +23,12 @@ SHARED_WITH_SURROGATES = frozenset({"arch", "classes", "size", "channels"})
 SMALL_STAND_INS = {"vit-small": "small-vit", "resnet152": "small-resnet"}
 
 
+def load_for_the_task(models: Sequence[Model], description: dict[str, Any]) -> list[Classifier]:
+    """Models that help to attack the targets, with what `description` says of the task."""
+    shared = {key: description[key] for key in description.keys() & SHARED_WITH_SURROGATES}
+    return load_all(models, shared, optional=shared)
+
+
 def check_surrogates(suite: Suite, named: Sequence[Model]) -> None:
     """Before any model loads."""
     if named and not suite.transfer:
@@ -60,8 +66,7 @@ def choose_surrogates(
     by_name: dict[str, Any] = {str(m): m for m in wanted if _is_stock(m)}
     own = [m for m in wanted if not _is_stock(m)]
     channels = target.model.preprocessing.channels
-    shared = {key: description[key] for key in description.keys() & SHARED_WITH_SURROGATES}
-    by_name |= {m.name: m for m in (load_all(own, shared, optional=shared) if own else ())}
+    by_name |= {m.name: m for m in (load_for_the_task(own, description) if own else ())}
     has_ensemble = suite.settings.ensemble and len(by_name) > 1
     cells = suite.cells([*by_name, *[ENSEMBLE] * has_ensemble], only)
     used = list(dict.fromkeys(cell.surrogate for cell in cells if cell.surrogate))

@@ -2,17 +2,12 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
-from toys import Then, digit_dataset, hard_model, run_attack, seeded
+from toys import Then, decision, digit_dataset, hard_model, run_attack, seeded
 
 import robustvit
 from robustvit.attacks.rays import RayS
-
-
-def decision(logits):
-    return F.one_hot(logits.argmax(1), logits.shape[1]).float()
 
 
 def test_it_comes_near_the_closed_form_from_decisions_alone():

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
-from toys import Then, digit_dataset, hard_model, linear_problem, linear_robust, seeded
+from toys import Then, decision, digit_dataset, hard_model, linear_problem, linear_robust, seeded
 
 import robustvit
 from robustvit import RobustvitError
@@ -27,10 +27,6 @@ def stairs(x):
 def between_extremes(x):
     low, high = x.amin((1, 2, 3), keepdim=True), x.amax((1, 2, 3), keepdim=True)
     return ((x - low) / (high - low) * 255).round() / 255 * (high - low) + low
-
-
-def decision(logits):
-    return F.one_hot(logits.argmax(1), logits.shape[1]).float()
 
 
 def as_numpy(x):
