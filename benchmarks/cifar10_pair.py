@@ -13,14 +13,14 @@ import click
 from common import print_table
 
 import robustvit
+from robustvit.analysis.conclusions import Conclusions
+from robustvit.analysis.summary import Summary
 from robustvit.cli.demo import PAPER_SUITES
-from robustvit.report.content import Content
-from robustvit.report.tables import side_by_side
-from robustvit.results.summary import Summary
+from robustvit.reporting.tables import side_by_side
 
 
 def rows_of(summary: Summary) -> list[list[str]]:
-    return side_by_side(Content(summary), "", list(summary.cells)).rows
+    return side_by_side(Conclusions(summary), "", list(summary.cells)).rows
 
 
 @click.command(help=__doc__)

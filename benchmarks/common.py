@@ -4,12 +4,15 @@ import os
 import platform
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import torch
+from torch import Tensor, nn
 
-from robustvit.report.formats import markdown_table
-from robustvit.report.tables import Table
+from robustvit.reporting.markdown import markdown_table
+from robustvit.reporting.tables import Table
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -34,3 +37,22 @@ def hardware(device: torch.device) -> str:
 def print_table(header: list[str], rows: list[list[object]], labels: int = 1) -> None:
     table = Table("", header, [[str(cell) for cell in row] for row in rows], labels)
     print("\n".join(markdown_table(table)), end="\n\n", flush=True)
+
+
+class Counted(nn.Module):
+    """Counts forward and gradient `passes`. With a `dtype`, the model runs under autocast."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.model, self.dtype, self.passes = model, dtype, np.zeros(2, dtype=int)
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, self.dtype) if self.dtype else nullcontext():
+            logits = self.model(x).float()
+        self.passes[0] += len(x)
+        if logits.requires_grad:
+            logits.register_hook(self._count_gradient)
+        return logits
+
+    def _count_gradient(self, gradient: Tensor) -> None:
+        self.passes[1] += len(gradient)

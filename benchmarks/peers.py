@@ -66,7 +66,7 @@ def with_foolbox(model: nn.Module, attack: Any) -> Craft:
         ),
     }[attack.name]()
     # `run` leaves out the scoring pass, which the benchmark makes itself.
-    budget = {} if attack.bound is None else {"epsilon": attack.bound}
+    budget = {} if attack.budget is None else {"epsilon": attack.budget}
 
     def craft(x: Tensor, label: Tensor) -> Tensor:
         crafted = peer.run(wrapped, x, label, **budget)

@@ -18,9 +18,11 @@ import torch
 from common import hardware, print_table
 
 import robustvit
-from robustvit.devices import choose_device
-from robustvit.engine.jobs import Work
-from robustvit.results.statistics import jackknife
+from robustvit.analysis.statistics import jackknife
+from robustvit.backends.choice import choose_device
+from robustvit.evaluation.execute.chunk import Chunk
+from robustvit.evaluation.plan.jobs import Job
+from robustvit.evaluation.schedule.attack_result import AttackResult
 
 MNIST, CIFAR = {"size": 28, "channels": 1}, {"size": 32}
 MNIST_FILE, CIFAR_FILE = "zoo/mnist-test-10000.parquet", "zoo/cifar10-test-lossless.parquet"
@@ -71,28 +73,28 @@ CASES = {
 }
 
 
-def false_successes(work: Work, found, outcomes) -> int:
+def false_successes(chunk: Chunk, job: Job, result: AttackResult, outcomes) -> int:
     """Images that are reported as flipped, but that the untouched model gets right in fp32."""
     count = 0
-    for target in work.targets:
-        own = [o.columns for o in outcomes if o.target == target.runner.model.name]
+    for target in job.targets:
+        own = [o.columns for o in outcomes if o.target == target.name]
         flipped = np.any(
             [c["clean_correct"] & ~c["robust"] & ~c["error"].astype(bool) for c in own], 0
         )
         if flipped.any():
-            claimed = found[torch.from_numpy(flipped).to(found.row.device)]
+            claimed = result[torch.from_numpy(flipped).to(result.row.device)]
             with torch.no_grad():
-                logits = target.runner.model(claimed.image)
-            count += int((logits.argmax(1) == target.rows.label[claimed.row]).sum())
+                logits = target.classifier(claimed.image)
+            count += int((logits.argmax(1) == chunk.clean_batch(target).label[claimed.row]).sum())
     return count
 
 
 def paired(data: Path, precision: str, target, images, limit, suite, options) -> list[object]:
-    false, real_outcomes, robust = [], Work.outcomes, []
+    false, real_outcomes, robust = [], Chunk.outcomes, []
 
-    def outcomes(work: Work, found):
-        batches = real_outcomes(work, found)
-        false.append(false_successes(work, found, batches))
+    def outcomes(chunk, job, source, result):
+        batches = real_outcomes(chunk, job, source, result)
+        false.append(false_successes(chunk, job, result, batches))
         return batches
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -106,7 +108,7 @@ def paired(data: Path, precision: str, target, images, limit, suite, options) ->
                 "cache": False,
                 "out": f"{scratch}/{each}",
             }
-            with patch.object(Work, "outcomes", checking):
+            with patch.object(Chunk, "outcomes", checking):
                 summary = robustvit.evaluate(target, data / images, suite, **settings, **options)
             cells = [summary.verdicts[row.target, row.cell] for row in summary.rows if row.norm]
             robust.append(np.array([cell.robust for cell in cells]))

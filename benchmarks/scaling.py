@@ -20,12 +20,12 @@ from common import hardware, print_table, seconds
 from PIL import Image
 
 import robustvit
-from robustvit.data.sources import Source
-from robustvit.results.summary import Summary
+from robustvit.analysis.summary import Summary
+from robustvit.data.source import DataSource
 
 
 def write_digits(folder: Path, count: int) -> Path:
-    digits, random = Source("digits").open(), np.random.default_rng(0)
+    digits, random = DataSource("digits").open(), np.random.default_rng(0)
     for name in digits.classes:
         (folder / name).mkdir(parents=True)
     for number in range(count):

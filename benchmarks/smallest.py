@@ -12,17 +12,17 @@ import torch
 from common import hardware, print_table, seconds
 
 import robustvit
-from robustvit.data.label_spaces import model_labels
-from robustvit.data.sources import Source
+from robustvit.backends.choice import choose_device
+from robustvit.data.labels.classes import model_labels
+from robustvit.data.source import DataSource
 from robustvit.data.stream import load_pixels
-from robustvit.devices import choose_device
-from robustvit.evaluation.subject import choose_images
+from robustvit.evaluation.prepare.images import available_images
 
 
 def problem(target: str, data: str | None, limit: int, split: str | None = None):
     device = choose_device(None)
     model = robustvit.load(target).requires_grad_(False).to(device)
-    images = choose_images(Source(data), split, [model]).sample(limit, seed=0)
+    images = available_images(DataSource(data), split, [model]).sample(limit, seed=0)
     x = load_pixels(images, np.arange(len(images)), model.preprocessing).to(device)
     y = torch.from_numpy(model_labels(images, model.classes, target)).to(device)
     print(

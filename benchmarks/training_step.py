@@ -18,19 +18,19 @@ import torch.nn.functional as F
 from common import hardware, print_table, seconds
 from torch.utils.data import TensorDataset
 
-from robustvit.backends import tuned_backend
-from robustvit.data.label_spaces import imagenet_classes
-from robustvit.data.preprocessing import Preprocessing
-from robustvit.data.sources import Source
-from robustvit.devices import choose_device
+from robustvit.backends.choice import choose_device, tuned_backend
+from robustvit.config.options import TrainingOptions
+from robustvit.config.preprocessing import Preprocessing
+from robustvit.config.recipe import read_recipe
+from robustvit.data.labels.classes import imagenet_classes
+from robustvit.data.source import DataSource
 from robustvit.training.batches import Batches
-from robustvit.training.feed import Batch
-from robustvit.training.machine import tune
-from robustvit.training.networks import starting_point
+from robustvit.training.compute import choose_compute
+from robustvit.training.initial_model import initial_model
+from robustvit.training.loader import Batch
 from robustvit.training.objectives import make_objective
 from robustvit.training.ranks import Ranks
-from robustvit.training.recipe import read_recipe
-from robustvit.training.stepping import Learner
+from robustvit.training.trainer import Trainer
 
 
 def bare_step(batch: Batch, device: torch.device, autocast: bool):
@@ -51,17 +51,18 @@ def our_step(batch: Batch, device: torch.device, jigsaw: bool, compile: bool):
     # Without EMA, which the bare loop lacks too.
     changes = {"jigsaw": jigsaw, "ema_decay": None, "batch_size": len(batch)}
     recipe, classes = read_recipe("imagenet-small", changes), imagenet_classes()
-    start = starting_point(recipe, classes, (3, 224, 224))
-    images = Source(TensorDataset(batch.x, batch.label)).open()
+    start = initial_model(recipe, classes, (3, 224, 224))
+    images = DataSource(TensorDataset(batch.x, batch.label)).open()
     batches = Batches(images, classes, start.model.preprocessing, recipe, seed=0)
     parameters = sum(weight.numel() for weight in start.model.parameters())
-    machine = tune(batches, parameters, device, "auto", compile, len(batch), workers=0)
-    learner = Learner(make_objective(start, recipe), Ranks(device), batches, machine)
-    return lambda: learner.step(0, iter([batch]))
+    options = TrainingOptions(compile=compile, micro_batch=len(batch), workers=0)
+    compute = choose_compute(batches, parameters, device, options)
+    trainer = Trainer(make_objective(start, recipe), Ranks(device), batches, compute)
+    return lambda: trainer.step(0, iter([batch]))
 
 
 def loader_rate(data: str, workers: int) -> float:
-    images = Source(data).open()
+    images = DataSource(data).open()
     recipe = read_recipe("imagenet-small", {"batch_size": 32})
     batches = Batches(images, images.classes, Preprocessing(), recipe, seed=0)
     steps = range(16 * max(workers, 1))

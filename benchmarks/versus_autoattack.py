@@ -17,18 +17,17 @@ import click
 import numpy as np
 import pyautoattack
 import torch
-from common import hardware, print_table, seconds
-from torch import Tensor, nn
+from common import Counted, hardware, print_table, seconds
 
 import robustvit
+from robustvit.backends.choice import choose_device
+from robustvit.config.fields import parse_number
 from robustvit.data.checking import checked
-from robustvit.data.label_spaces import classes_for, model_labels
-from robustvit.data.sources import Source
+from robustvit.data.labels.classes import classes_for, model_labels
+from robustvit.data.source import DataSource
 from robustvit.data.stream import load_pixels
-from robustvit.devices import choose_device, measuring_on
-from robustvit.evaluation.model_input import fitted_to_images
-from robustvit.settings import convert
-from robustvit.threats.norms import NORMS
+from robustvit.evaluation.prepare.model_input import fitted_to_images
+from robustvit.utils.devices import measuring_on
 
 # The peer is fastest with large batches. These many values of input still fit.
 PEER_BATCH_VALUES = {"cpu": 1 << 20, "cuda": 1 << 25}
@@ -64,25 +63,9 @@ def zoo_cases(folder: Path) -> list[Case]:
     ]
 
 
-class Counted(nn.Module):
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network, self.passes = network, np.zeros(1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        logits = self.network(x)
-        self.passes += len(x)
-        if logits.requires_grad:
-            logits.register_hook(self._count)
-        return logits
-
-    def _count(self, gradient: Tensor) -> None:
-        self.passes += len(gradient)
-
-
 def compared(case: Case, alone: bool) -> list[object]:
     device = choose_device(None)
-    images = Source(case.data).open().subset(range(case.first))
+    images = DataSource(case.data).open().subset(range(case.first))
     model = fitted_to_images(robustvit.load(case.target), checked(images))
     model = model.requires_grad_(False).to(device)
     n, suite, found = len(images), {"linf": "fast", "l2": "fast-l2"}[case.norm], []
@@ -94,7 +77,7 @@ def compared(case: Case, alone: bool) -> list[object]:
 
     # A wrapper would make a library's network look like a user's, so ours is counted apart.
     ours(counted := model.variant(network=Counted(model.network)))
-    our_passes, our_seconds = counted.network.passes[0] / n, seconds(lambda: ours(model))
+    our_passes, our_seconds = counted.network.passes.sum() / n, seconds(lambda: ours(model))
     left = found[-1]
     broken = int((~left[[at for at in case.certified if at < n]]).sum())
     row = [case.target, n, int(left.sum()), f"{our_passes:.0f}", f"{our_seconds:.1f}", broken]
@@ -105,7 +88,7 @@ def compared(case: Case, alone: bool) -> list[object]:
     classes = model.classes or classes_for(model(x[:1]).shape[1])
     y = torch.from_numpy(model_labels(images, classes, model.name)).to(device)
     peer, crafted = Counted(model).eval(), []
-    eps, norm = convert(case.eps, float, "--eps"), NORMS[case.norm].title
+    eps, norm = parse_number(case.eps), case.norm.capitalize()
     official = pyautoattack.AutoAttack(peer, eps=eps, norm=norm, seed=0, device=device)
     size = PEER_BATCH_VALUES[device.type] // x[0].numel()
     with measuring_on(device):
@@ -113,7 +96,7 @@ def compared(case: Case, alone: bool) -> list[object]:
             lambda: crafted.append(official.run_standard_evaluation(x, y, batch_size=size)[0])
         )
         theirs = (model(crafted[0]).argmax(1) == y).cpu().numpy()
-    passes = peer.passes[0] / n
+    passes = peer.passes.sum() / n
     return [
         *row,
         *(int(theirs.sum()), int((left & ~theirs).sum()), f"{passes:.0f}", f"{took:.1f}"),
@@ -127,7 +110,7 @@ def compared(case: Case, alone: bool) -> list[object]:
 @click.option("--data")
 @click.option("--first", default=200)
 @click.option("--eps", default="4/255")
-@click.option("--norm", type=click.Choice(list(NORMS)), default="linf")
+@click.option("--norm", type=click.Choice(["linf", "l2"]), default="linf")
 @click.option("--alone", is_flag=True, help="Leave AutoAttack out, to afford more images.")
 def main(zoo, targets, data, first, eps, norm, alone) -> None:
     cases = [Case(target, data, first, eps, norm) for target in targets]

@@ -13,7 +13,6 @@ import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from unittest.mock import patch
@@ -21,29 +20,30 @@ from unittest.mock import patch
 import click
 import numpy as np
 import torch
-from common import hardware, print_table, seconds
+from common import Counted, hardware, print_table, seconds
 from peers import PEERS
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import robustvit
-from robustvit.backends import tuned_backend
+from robustvit.analysis.summary import Summary
 from robustvit.backends.base import DTYPES
+from robustvit.backends.choice import choose_device, tuned_backend
 from robustvit.backends.onednn import Convolution, Window
 from robustvit.data.image_set import ImageSet
-from robustvit.data.label_spaces import model_labels
-from robustvit.data.sources import Source
+from robustvit.data.labels.classes import model_labels
+from robustvit.data.source import DataSource
 from robustvit.data.stream import load_pixels
-from robustvit.devices import choose_device, measuring_on
-from robustvit.engine.run import Run
-from robustvit.engine.suite import Cell, read_suites
 from robustvit.errors import first_line
-from robustvit.evaluation import start
+from robustvit.evaluation import evaluate
+from robustvit.evaluation.execute.evaluator import Evaluator
+from robustvit.evaluation.execute.reports import run_and_report
+from robustvit.evaluation.plan.cells import Cell, read_suites
 from robustvit.models.classifier import Classifier
 from robustvit.models.loading import load_all
 from robustvit.models.shortcuts import shortcut
-from robustvit.results.summary import Summary
+from robustvit.utils.devices import measuring_on
 
 SUITES = list(PEERS)
 # Photographs for each suite, chosen so that the whole benchmark stays short.
@@ -74,7 +74,7 @@ class Setup:
         return models
 
     def images(self, length: int = 0) -> ImageSet:
-        chosen = Source(self.data).open().sample(self.photographs, seed=0)
+        chosen = DataSource(self.data).open().sample(self.photographs, seed=0)
         if length <= len(chosen):
             return chosen
         repeated = chosen.subset(np.arange(length) % len(chosen))
@@ -134,30 +134,11 @@ def needed_flops(setup: Setup) -> dict[str, tuple[int, int]]:
     return found
 
 
-class Counted(nn.Module):
-    def __init__(self, model: Classifier, autocast: bool) -> None:
-        super().__init__()
-        self.model, self.autocast, self.passes = model, autocast, [0, 0]
-
-    def forward(self, x: Tensor) -> Tensor:
-        with (
-            torch.autocast(x.device.type, fast_dtype(x.device)) if self.autocast else nullcontext()
-        ):
-            logits = self.model(x).float()
-        self.passes[0] += len(x)
-        if logits.requires_grad:
-            logits.register_hook(self._count_gradient)
-        return logits
-
-    def _count_gradient(self, gradient: Tensor) -> None:
-        self.passes[1] += len(gradient)
-
-
 def bare_passes(setup: Setup) -> dict[tuple[str, bool], tuple[float, int]]:
     """For each model, without and with a gradient: the best time for a pass, and its batch."""
     best = {}
     for model in setup.load():
-        bare = Counted(model, autocast=False)
+        bare = Counted(model)
         for gradient in (False, True):
             times = []
             for size in BATCH_SIZES[setup.device.type]:
@@ -177,15 +158,14 @@ def bare_passes(setup: Setup) -> dict[tuple[str, bool], tuple[float, int]]:
 
 def time_ours(setup: Setup, length: int, compile: bool | None) -> Timing:
     models, images, runs = setup.warmed_up(), setup.images(length), []
-    real_execute = start.execute
 
     def execute(run, progress):  # lets us see the run's pass counts
-        runs.extend([run, real_execute(run, progress)])
+        runs.extend([run, run_and_report(run, progress)])
         return runs[-1]
 
     surrogates = models[1:] if setup.suite == "blackbox-transfer" else []
     second = None
-    with tempfile.TemporaryDirectory() as out, patch.object(start, "execute", execute):
+    with tempfile.TemporaryDirectory() as out, patch.object(evaluate, "run_and_report", execute):
         os.environ["ROBUSTVIT_CACHE"] = out
         options = {"surrogates": surrogates, "device": setup.device, "compile": compile}
 
@@ -198,30 +178,30 @@ def time_ours(setup: Setup, length: int, compile: bool | None) -> Timing:
                 weight.mul_(1 + 1e-3 * torch.randn_like(weight))
             second = seconds(lambda: attack("second"))
     run, summary = runs[:2]
-    passes = {r.model.name: (r.forward_passes, r.backward_passes) for r in run.runners}
+    passes = {m.name: (m.forward_passes, m.backward_passes) for m in run.models}
     accuracy = {row.cell: row.accuracy for row in summary.rows}
     needed = needed_passes(run, summary)
     passes = needed if setup.device.type == "cuda" else passes  # a replayed graph counts nothing
     return Timing(took, len(images), passes, accuracy, peak_bytes(setup.device), needed, second)
 
 
-def needed_passes(run: Run, summary: Summary) -> dict[str, tuple[int, int]]:
+def needed_passes(run: Evaluator, summary: Summary) -> dict[str, tuple[int, int]]:
     """By the recorded outcomes: no probe or check in fp32, and no last point's gradient."""
-    counts = {runner.model.name: np.array([summary.n, 0]) for runner in run.runners}
-    for task in run.tasks:
-        target, source = task.targets[0].model.name, counts[task.source.model.name]
+    counts = {model.name: np.array([summary.n, 0]) for model in run.models}
+    for job in run.backlog.jobs:
+        target, source = job.targets[0].name, counts[job.source.name]
         verdicts = max(
-            (summary.verdicts[target, c.id] for c in task.job.cells), key=lambda v: v.passes.sum()
+            (summary.verdicts[target, c.id] for c in job.cells), key=lambda v: v.passes.sum()
         )
         source[0] += verdicts.passes.sum()
-        if task.job.attack.uses_gradient:
-            is_transfer = task.job.surrogate is not None
+        if job.attack.uses_gradient:
+            is_transfer = job.is_transfer
             ends = summary.n if is_transfer else verdicts.clean_correct.sum()
             source[1] += verdicts.passes.sum() - ends * (
-                not (is_transfer and task.job.attack.returns_last)
+                not (is_transfer and job.attack.returns_last)
             )
             counts[target][0] += summary.n * is_transfer
-    for name in {task.source.model.name for task in run.tasks if task.job.starts_clean}:
+    for name in {job.source.name for job in run.backlog.jobs if job.starts_clean}:
         counts[name][1] += summary.n
     return {name: (int(forward), int(gradient)) for name, (forward, gradient) in counts.items()}
 
@@ -230,14 +210,15 @@ def time_peer(setup: Setup, name: str, bare: dict, autocast: bool) -> Timing:
     torch.manual_seed(0)
     loaded = setup.warmed_up()
     images = setup.images(PEER_STREAM_LENGTH if setup.device.type == "cuda" else 0)
-    models = {model.name: Counted(model, autocast).eval() for model in loaded}
+    dtype = fast_dtype(setup.device) if autocast else None
+    models = {model.name: Counted(model, dtype).eval() for model in loaded}
     target, accuracy = loaded[0], {}
     crafts = {
         cell: PEERS[setup.suite][name](models[cell.surrogate or target.name], cell.attack)
         for cell in setup.cells(loaded)
     }
 
-    def evaluate() -> None:
+    def attack_all() -> None:
         x = load_pixels(images, np.arange(len(images)), target.preprocessing).to(setup.device)
         y = torch.from_numpy(model_labels(images, target.classes, target.name)).to(setup.device)
 
@@ -254,7 +235,7 @@ def time_peer(setup: Setup, name: str, bare: dict, autocast: bool) -> Timing:
             )
             accuracy[cell.id] = 100 * (clean & right(crafted)).float().mean().item()
 
-    took = seconds(evaluate)
+    took = seconds(attack_all)
     passes = {key: (model.passes[0], model.passes[1]) for key, model in models.items()}
     return Timing(took, len(images), passes, accuracy, peak_bytes(setup.device))
 

@@ -23,11 +23,10 @@ from torchvision.datasets import ImageFolder
 
 import robustvit
 from robustvit.backends.base import Backend
-from robustvit.data.sources import Source
-from robustvit.devices import choose_device
-from robustvit.engine.passes import Passes
+from robustvit.backends.choice import choose_device
 from robustvit.evaluation.accuracy import clean_accuracies
-from robustvit.evaluation.start import evaluate
+from robustvit.evaluation.evaluate import evaluate
+from robustvit.evaluation.inference.passes import Passes
 
 
 class OwnModule(torch.nn.Module):
@@ -73,7 +72,7 @@ def workloads(data: Path, scratch: Path) -> dict[str, Callable[[], object]]:
             **{"surrogates": "timm:resnet18.a1_in1k", "limit": 2, "cache": False},
         ),
         "ResNet-50, eval, 100": lambda: list(
-            clean_accuracies(["resnet50"], [Source(photographs)], limit=100)
+            clean_accuracies(["resnet50"], [photographs], limit=100)
         ),
         "DeiT-Tiny, an ImageFolder, whitebox, 16": attack("deit-tiny", folder, limit=16),
         "20 tiny CNNs × 200 cells, 50": attack(

@@ -4,18 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from robustvit.errors import RobustvitError
-from robustvit.keywords import naming_keywords
+from robustvit.utils.keywords import naming_keywords
 
 if TYPE_CHECKING:
-    from robustvit.evaluation.start import evaluate
+    from robustvit.evaluation.evaluate import evaluate
     from robustvit.inspection.attention import inspect_attention
     from robustvit.inspection.puzzle import inspect_puzzle
     from robustvit.models.loading import load
     from robustvit.segmentation.evaluation import evaluate_segmenters
     from robustvit.segmentation.training import train_segmenter
-    from robustvit.training.start import train
+    from robustvit.training.train import train
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = [
     "RobustvitError",
     "evaluate",
@@ -29,9 +29,9 @@ __all__ = [
 
 # Imported on first use, so that `robustvit --help` does not wait for torch.
 _HOMES = {
-    "evaluate": "evaluation.start",
+    "evaluate": "evaluation.evaluate",
     "load": "models.loading",
-    "train": "training.start",
+    "train": "training.train",
     "inspect_attention": "inspection.attention",
     "inspect_puzzle": "inspection.puzzle",
     "train_segmenter": "segmentation.training",

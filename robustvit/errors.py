@@ -5,13 +5,14 @@ from difflib import get_close_matches
 
 
 class RobustvitError(ValueError):
-    """A fault that the user can mend. The message is one line and names the cause."""
+    """A problem that the user can fix. The message is one line and names the cause."""
 
 
-def some_of(items: Iterable[object], most: int = 5) -> str:
+def some_of(items: Iterable[object], limit: int = 5) -> str:
+    """The first few items, and a count of the rest."""
     names = [str(item) for item in items]
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
 
 
 def suggestion(name: object, choices: Iterable[str]) -> str:

@@ -13,7 +13,7 @@ import torch
 
 import robustvit
 from robustvit.cli import main
-from robustvit.engine.diagnosis import Diagnosis
+from robustvit.evaluation.probe.gradient_check import GradientCheck
 
 TESTS = Path(__file__).parent
 
@@ -40,7 +40,10 @@ def gpu_only_if_marked(request, monkeypatch):
 @pytest.fixture
 def undiagnosed(monkeypatch):
     """As if a defence had slipped past the test of its gradient."""
-    monkeypatch.setattr("robustvit.engine.runner.diagnose", lambda *arguments: Diagnosis())
+    monkeypatch.setattr(
+        "robustvit.evaluation.inference.gradients.check_gradient",
+        lambda *arguments: GradientCheck(),
+    )
 
 
 @pytest.fixture

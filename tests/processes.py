@@ -14,9 +14,9 @@ import matplotlib.figure  # noqa: F401
 import sklearn.datasets  # noqa: F401
 import torch
 
-import robustvit.evaluation.start  # noqa: F401
+import robustvit.evaluation.evaluate  # noqa: F401
 from robustvit.cli import main
-from robustvit.results import outcomes
+from robustvit.runs import outcomes
 
 
 def run(arguments, environment, log, preparations):

@@ -84,15 +84,15 @@ def test_apgd_from_the_same_start_takes_pyautoattacks_path(problem):
     expected, robust, _, _ = peer.attack_single_run(x, y, x_init=x)
 
     attack, fooled = APGD(eps=EPS), torch.zeros(len(x), dtype=torch.bool)
-    state = {"clean": x, "label": y, "key": y, "age": 0 * y}
+    state = {"clean": x, "label": y, "key": y, "step": 0 * y}
     state |= attack.init(state, None) | dict.fromkeys(("x", "previous", "best"), x)
-    for _ in range(attack.last_age + 1):
+    for _ in range(attack.total_steps + 1):
         point = state["x"].detach().requires_grad_()
         logits = model(point)
         loss = attack.loss(logits, state)
         fooled |= logits.argmax(1) != y
         gradient = torch.autograd.grad(loss.sum(), point)[0]
-        state |= attack.step(state, loss.detach(), gradient) | {"age": state["age"] + 1}
+        state |= attack.step(state, loss.detach(), gradient) | {"step": state["step"] + 1}
     assert 0.2 < robust.float().mean() < 0.8
     assert torch.equal(fooled, ~robust)
     same = (state["best"] - expected).flatten(1).abs().amax(1) < 1e-3

@@ -121,7 +121,7 @@ def test_batch_size_changes_no_outcome(attack):
     one, three, eight = (run_attack(attack, hard_model(), x, y, batch_size=n) for n in (1, 3, 8))
     for other in (three, eight):
         assert torch.equal(one.fooled, other.fooled)
-        assert torch.equal(one.age, other.age)
+        assert torch.equal(one.step, other.step)
         assert torch.allclose(one.image, other.image, atol=1e-4)
 
 
@@ -172,31 +172,31 @@ def test_mi_survives_a_zero_gradient():
 
 def start(attack, x):
     rows = torch.arange(len(x))
-    state = {"clean": x, "key": rows * 104729, "age": 0 * rows}
+    state = {"clean": x, "key": rows * 104729, "step": 0 * rows}
     return state | attack.init(state, None)
 
 
 def test_apgd_halves_its_step_at_the_published_checkpoints():
     attack = APGD(eps=0.1)
     state, halved_at = start(attack, torch.full((1, 1, 2, 2), 0.5)), []
-    for age in range(100):
+    for step in range(100):
         changes = attack.step(state, torch.zeros(1), torch.ones(1, 1, 2, 2))
-        halved_at += [age] * bool(changes["step_size"] < state["step_size"])
-        state |= changes | {"age": state["age"] + 1}
+        halved_at += [step] * bool(changes["step_size"] < state["step_size"])
+        state |= changes | {"step": state["step"] + 1}
     assert halved_at == [22, 41, 57, 70, 80, 87, 93, 99]
 
 
 def test_square_changes_one_square_and_wastes_no_query():
     attack = Square(eps=0.1, queries=100)
     state = start(attack, torch.full((200, 1, 12, 9), 0.5))
-    for age in range(99):
-        state |= attack.step(state, torch.full((200,), float(age)), None)
+    for step in range(99):
+        state |= attack.step(state, torch.full((200,), float(step)), None)
         changed = (state["x"] != state["best"])[:, 0]
-        side = attack.side(state["age"], 12, 9)
+        side = attack.side(state["step"], 12, 9)
         assert changed.flatten(1).any(1).all()
         assert (changed.any(1).sum(1) <= side).all() and (changed.any(2).sum(1) <= side).all()
         assert torch.allclose((state["x"] - 0.5).abs(), torch.tensor(0.1))
-        state["age"] = state["age"] + 1
+        state["step"] = state["step"] + 1
 
 
 def test_keyed_draws_are_uniform_and_independent():

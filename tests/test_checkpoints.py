@@ -21,13 +21,13 @@ from toys import normalised, seeded
 
 import robustvit
 from robustvit import RobustvitError
-from robustvit.data.preprocessing import Preprocessing
-from robustvit.files import bundled
+from robustvit.config.named_models import download_place
+from robustvit.config.preprocessing import Preprocessing
 from robustvit.models.architectures import Architecture
 from robustvit.models.checkpoint import Checkpoint
 from robustvit.models.jigsaw import JigsawBranch
 from robustvit.models.loading import load_all
-from robustvit.models.registry import download_place
+from robustvit.utils.files import bundled
 
 X = torch.rand(2, 3, 224, 224, generator=seeded(0))
 

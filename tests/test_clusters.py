@@ -16,8 +16,8 @@ from processes import ended
 from toys import held_out_digits, png
 
 import robustvit
-from robustvit.data import parquet
-from robustvit.training import feed
+from robustvit.data.readers import parquet
+from robustvit.training import loader as feed
 
 TRAIN = "train --recipe digits --set steps=4 --set embed_dim=8 --set depth=1 --set num_heads=2"
 

@@ -20,13 +20,14 @@ from torchvision import datasets
 from toys import picture, repeatable
 
 from robustvit import RobustvitError
+from robustvit.config.preprocessing import Preprocessing
 from robustvit.data.checking import fingerprint
 from robustvit.data.decoding import decode
-from robustvit.data.label_file import read_labels
-from robustvit.data.label_spaces import imagenet_classes, model_labels, placeholders
-from robustvit.data.preprocessing import Preprocessing
-from robustvit.data.sources import Source
+from robustvit.data.labels.classes import imagenet_classes, model_labels, placeholders
+from robustvit.data.labels.label_file import read_labels
+from robustvit.data.source import DataSource
 from robustvit.data.stream import load_pixels
+from robustvit.data.transforms import as_floats, to_input
 from robustvit.models.architectures import timm_preprocessing
 
 
@@ -56,16 +57,16 @@ def test_synsets_numbers_and_english_names_map_to_imagenets_indices(tmp_path):
             (["Golden_Retriever", "tench"], [207, 0]),
         ]
     ):
-        assert list(labels_of(Source(folders(tmp_path / str(at), *names))).values()) == expected
+        assert list(labels_of(DataSource(folders(tmp_path / str(at), *names))).values()) == expected
 
 
 def test_unknown_and_ambiguous_classes_are_named(tmp_path):
     with pytest.raises(RobustvitError, match=r"does not know.*wombats"):
-        labels_of(Source(folders(tmp_path / "a", "cat", "wombats")), ("cat", "dog"))
+        labels_of(DataSource(folders(tmp_path / "a", "cat", "wombats")), ("cat", "dog"))
     with pytest.raises(RobustvitError, match="crane could mean"):
-        labels_of(Source(folders(tmp_path / "b", "crane", "tench")))
+        labels_of(DataSource(folders(tmp_path / "b", "crane", "tench")))
     with pytest.raises(RobustvitError, match=r"does not know.*3"):
-        labels_of(Source(folders(tmp_path / "c", "0", "3")), ("0", "1", "2", "10"))
+        labels_of(DataSource(folders(tmp_path / "c", "0", "3")), ("0", "1", "2", "10"))
 
 
 def test_splits_litter_and_letter_case(tmp_path):
@@ -81,35 +82,35 @@ def test_splits_litter_and_letter_case(tmp_path):
     ):
         (tmp_path / "d" / litter).parent.mkdir(exist_ok=True)
         (tmp_path / "d" / litter).write_text("litter")
-    assert labels_of(Source(tmp_path / "d"), ("b", "a")) == {
+    assert labels_of(DataSource(tmp_path / "d"), ("b", "a")) == {
         "Val/a/0.png": 1,
         "Val/b/0.png": 0,
         "Val/b/Ünï.JPEG": 0,
     }
-    assert len(Source(tmp_path / "d").open("train")) == 6
+    assert len(DataSource(tmp_path / "d").open("train")) == 6
 
 
 def test_numbered_folders_of_a_model_without_names_are_never_guessed(tmp_path):
     root, unnamed = folders(tmp_path / "d", *map(str, range(12))), placeholders(12)
     with pytest.raises(RobustvitError, match="10 before 2"):
-        labels_of(Source(root), unnamed)
-    assert labels_of(Source(root, label_base=0), unnamed)["10/0.png"] == 10
+        labels_of(DataSource(root), unnamed)
+    assert labels_of(DataSource(root, label_base=0), unnamed)["10/0.png"] == 10
     dataset = datasets.ImageFolder(root)
-    assert list(labels_of(Source(dataset), unnamed).values()) == dataset.targets
+    assert list(labels_of(DataSource(dataset), unnamed).values()) == dataset.targets
 
 
 def test_a_class_with_a_splits_name_is_not_a_split(tmp_path):
-    assert Source(folders(tmp_path / "e", "invalid", "valid")).open().classes == (
+    assert DataSource(folders(tmp_path / "e", "invalid", "valid")).open().classes == (
         "invalid",
         "valid",
     )
     folders(tmp_path / "f", "train/a", "train/b", "unlabelled")
-    assert Source(tmp_path / "f").open("train").classes == ("a", "b")
-    assert Source(folders(tmp_path / "d", "car", "train")).open().classes == ("car", "train")
+    assert DataSource(tmp_path / "f").open("train").classes == ("a", "b")
+    assert DataSource(folders(tmp_path / "d", "car", "train")).open().classes == ("car", "train")
 
 
 def test_a_limit_is_a_seeded_sample_across_the_classes(tmp_path):
-    images = Source(folders(tmp_path / "d", *"abcd", each=10)).open()
+    images = DataSource(folders(tmp_path / "d", *"abcd", each=10)).open()
     assert Counter(images.sample(8, 0).targets.tolist()) == dict.fromkeys(range(4), 2)
     assert images.sample(8, 0).names == images.sample(8, 0).names != images.sample(8, 1).names
     assert set(images.sample(8, 0).names) < set(images.sample(12, 0).names)
@@ -200,9 +201,9 @@ def test_imagenets_flat_validation_folder_as_kaggle_and_caffe_label_it(tmp_path)
     caffe = tmp_path / "val.txt"
     caffe.write_text("ILSVRC2012_val_00000001.JPEG 65\nILSVRC2012_val_00000002.JPEG 970\n")
     for source in (
-        *map(Source, (top, val.parent, val)),
-        Source(val, top / "LOC_val_solution.csv"),
-        Source(val, caffe, label_base=0),
+        *map(DataSource, (top, val.parent, val)),
+        DataSource(val, top / "LOC_val_solution.csv"),
+        DataSource(val, caffe, label_base=0),
     ):
         assert list(labels_of(source).values()) == [65, 970]  # the published first two labels
 
@@ -236,49 +237,52 @@ def test_a_column_of_splits_divides_the_images(tmp_path):
     for name in "abc":
         picture(tmp_path / f"d/{name}.png")
     (tmp_path / "d/labels.csv").write_text("file,label,split\na,0,train\nb,1,Test\nc,1,train")
-    source = Source(tmp_path / "d")
+    source = DataSource(tmp_path / "d")
     assert [list(source.open(s).names) for s in (None, "train")] == [["b.png"], ["a.png", "c.png"]]
     assert len(source.open("all")) == 3
 
 
 def test_splits_under_other_names_are_never_taken_for_classes(tmp_path):
     folders(tmp_path / "d", "training_set/cat", "training_set/dog", "test_set/cat", "test_set/dog")
-    assert list(Source(tmp_path / "d").open().names) == ["test_set/cat/0.png", "test_set/dog/0.png"]
+    assert list(DataSource(tmp_path / "d").open().names) == [
+        "test_set/cat/0.png",
+        "test_set/dog/0.png",
+    ]
     folders(tmp_path / "e", "day/cat", "day/dog", "night/cat", "night/dog")
     with pytest.raises(RobustvitError, match="either level could be the classes"):
-        Source(tmp_path / "e").open()
+        DataSource(tmp_path / "e").open()
     folders(tmp_path / "f", "val/cat", "dev/cat")
     with pytest.raises(RobustvitError, match="could each be the val split"):
-        Source(tmp_path / "f").open()
-    assert len(Source(folders(tmp_path / "g", "bullet_train", "test_tube")).open().classes) == 2
+        DataSource(tmp_path / "f").open()
+    assert len(DataSource(folders(tmp_path / "g", "bullet_train", "test_tube")).open().classes) == 2
 
 
 def test_the_training_table_never_labels_test_images_of_the_same_names(tmp_path):
     folders(tmp_path / "d", "train", "test", each=2)
     table = tmp_path / "d/trainLabels.csv"
     table.write_text("id,label\n0,cat\n1,dog\n")
-    assert Source(tmp_path / "d").open("train").classes == ("cat", "dog")
+    assert DataSource(tmp_path / "d").open("train").classes == ("cat", "dog")
     with pytest.raises(RobustvitError, match="no labels for its test split"):
-        Source(tmp_path / "d").open()
+        DataSource(tmp_path / "d").open()
     table.rename(table.with_name("labels.csv"))
     with pytest.raises(RobustvitError, match="could be any of"):
-        Source(tmp_path / "d").open()
+        DataSource(tmp_path / "d").open()
 
 
 def test_images_that_are_already_chosen_pass_through_as_the_benchmarks_need(tmp_path):
-    chosen = Source(folders(tmp_path / "d", "a", "b", each=3)).open().sample(2, 0)
-    assert Source(chosen).open() is chosen
+    chosen = DataSource(folders(tmp_path / "d", "a", "b", each=3)).open().sample(2, 0)
+    assert DataSource(chosen).open() is chosen
 
 
 def test_a_stray_file_is_named_and_a_workbook_is_not_passed_over(tmp_path):
     picture(tmp_path / "d/a.png")
     picture(tmp_path / "d/b.jpg_large", format="JPEG")
     (tmp_path / "d/Desktop.ini").touch()
-    (note,) = Source(tmp_path / "d").open(needs_labels=False).notes
+    (note,) = DataSource(tmp_path / "d").open(needs_labels=False).notes
     assert "1 files" in note and "b.jpg_large" in note
     (tmp_path / "d/answers.xlsx").touch()
     with pytest.raises(RobustvitError, match=r"answers\.xlsx is a workbook; save .* as CSV"):
-        Source(tmp_path / "d").open(needs_labels=False)
+        DataSource(tmp_path / "d").open(needs_labels=False)
 
 
 @pytest.mark.parametrize(
@@ -309,7 +313,7 @@ def test_the_index_base_is_settled_by_evidence_or_asked_for(tmp_path):
 
     def read(text, **options):
         (tmp_path / "d/labels.csv").write_text(text)
-        return list(labels_of(Source(tmp_path / "d", **options)).values())
+        return list(labels_of(DataSource(tmp_path / "d", **options)).values())
 
     assert read("a.png,0\nb.png,5") == [0, 5]
     assert read("a.png,1000\nb.png,5") == [999, 4]
@@ -342,13 +346,16 @@ def test_parquet_shards_give_their_images_and_named_labels(tmp_path):
     write_parquet(
         tmp_path / "hub/data/train-0.parquet", files[:2], [0, 1], ["dog", "cat"], noisy=[1, 1]
     )
-    images = Source(tmp_path / "hub").open()
+    images = DataSource(tmp_path / "hub").open()
     assert [images.read(i) for i in range(5)] == [file.read_bytes() for file in files]
     assert model_labels(images, ("cat", "dog"), "m").tolist() == [0, 1, 0, 1, 1]
     assert model_labels(images, placeholders(2), "m").tolist() == [1, 0, 1, 0, 0]
-    assert Source(tmp_path / "hub", label_column="noisy").open("train").targets.tolist() == [1, 1]
+    assert DataSource(tmp_path / "hub", label_column="noisy").open("train").targets.tolist() == [
+        1,
+        1,
+    ]
     with pytest.raises(RobustvitError, match="did you mean noisy"):
-        Source(tmp_path / "hub", label_column="noisey").open("train")
+        DataSource(tmp_path / "hub", label_column="noisey").open("train")
 
 
 def test_named_sets_come_through_torchvision(tmp_path, monkeypatch):
@@ -358,7 +365,7 @@ def test_named_sets_come_through_torchvision(tmp_path, monkeypatch):
         return SimpleNamespace(data=pixels, targets=[1, train], classes=["a", "b"])
 
     monkeypatch.setattr(datasets, "CIFAR10", cifar)
-    images = Source("cifar10").open()
+    images = DataSource("cifar10").open()
     assert images.targets.tolist() == [1, 0]
     loaded = load_pixels(images, np.arange(2), Preprocessing((32, 32)))
     assert torch.equal(loaded, torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255)
@@ -366,19 +373,19 @@ def test_named_sets_come_through_torchvision(tmp_path, monkeypatch):
     for split in ("train", "val"):
         for synset in ("n01440764", "n02102040"):
             picture(tmp_path / f".cache/data/imagenette2/{split}/{synset}/a.JPEG", format="JPEG")
-    assert list(labels_of(Source("imagenette")).values()) == [0, 217]
+    assert list(labels_of(DataSource("imagenette")).values()) == [0, 217]
 
     def offline(*args, **kwargs):
         raise OSError("no route")
 
     monkeypatch.setattr(datasets, "CIFAR100", offline)
     with pytest.raises(RobustvitError, match=r"cannot download cifar100.*--data"):
-        Source("cifar100").open()
+        DataSource("cifar100").open()
 
 
 def test_an_imagefolder_of_synsets_gets_imagenets_indices(tmp_path):
     dataset = datasets.ImageFolder(folders(tmp_path / "d", "n02123045", "n15075141"))
-    assert list(labels_of(Source(Subset(dataset, [1, 0]))).values()) == [999, 281]
+    assert list(labels_of(DataSource(Subset(dataset, [1, 0]))).values()) == [999, 281]
 
 
 def test_pictures_decode_as_a_viewer_shows_them(tmp_path):
@@ -407,10 +414,10 @@ def test_broken_and_huge_images_are_named_before_any_work(tmp_path):
     cut = picture(root / "a/cut.jpg", size=(300, 300))
     cut.write_bytes(cut.read_bytes()[:9000])
     with pytest.raises(RobustvitError, match=r"a/cut\.jpg is not a readable image"):
-        fingerprint(Source(root).open())
+        fingerprint(DataSource(root).open())
     Image.new("1", (9000, 9000)).save(cut, format="PNG")
     with pytest.raises(RobustvitError, match="80,000,000 pixels"):
-        fingerprint(Source(root).open())
+        fingerprint(DataSource(root).open())
 
 
 def test_preprocessing_is_timms_but_spares_images_of_the_right_size(tmp_path):
@@ -419,9 +426,11 @@ def test_preprocessing_is_timms_but_spares_images_of_the_right_size(tmp_path):
         224, crop_pct=0.9, interpolation="bicubic", mean=[0] * 3, std=[1] * 3
     )
     wide, exact = (picture(tmp_path / f"{w}.png", size=(w, 224)) for w in (333, 224))
-    assert torch.equal(preprocessing.pixels(wide.read_bytes(), ""), theirs(Image.open(wide)))
+    assert torch.equal(
+        as_floats(to_input(wide.read_bytes(), "", preprocessing)), theirs(Image.open(wide))
+    )
     untouched = torch.tensor(np.asarray(Image.open(exact))).permute(2, 0, 1) / 255
-    assert torch.equal(preprocessing.pixels(exact.read_bytes(), ""), untouched)
+    assert torch.equal(as_floats(to_input(exact.read_bytes(), "", preprocessing)), untouched)
 
 
 def class_names(images):
@@ -431,8 +440,8 @@ def class_names(images):
 def test_animal10n_as_published(tmp_path):
     for name in ("training/0_img1.jpg", "training/9_img22.jpg", "testing/9_img3.jpg"):
         picture(tmp_path / "d/raw_image" / name)
-    assert list(class_names(Source(tmp_path / "d").open("train")).values()) == ["0", "9"]
-    assert class_names(Source(tmp_path / "d").open()) == {"raw_image/testing/9_img3.jpg": "9"}
+    assert list(class_names(DataSource(tmp_path / "d").open("train")).values()) == ["0", "9"]
+    assert class_names(DataSource(tmp_path / "d").open()) == {"raw_image/testing/9_img3.jpg": "9"}
 
 
 def test_food101n_as_published(tmp_path):
@@ -448,14 +457,14 @@ def test_food101n_as_published(tmp_path):
     (noisy / "meta/imagelist.tsv").write_text("class_name/key\npho/a.jpg\ntacos/b.jpg\n")
     (clean / "meta/test.txt").write_text("pho/2\n")
     for root in (tmp_path / "d", noisy):
-        assert class_names(Source(root).open("train")) == {
+        assert class_names(DataSource(root).open("train")) == {
             "images/pho/a.jpg": "pho",
             "images/tacos/b.jpg": "tacos",
         }
-        assert Source(root).open().read(0) == (clean / "images/pho/2.jpg").read_bytes()
+        assert DataSource(root).open().read(0) == (clean / "images/pho/2.jpg").read_bytes()
     shutil.rmtree(clean)
     with pytest.raises(RobustvitError, match="tested on Food-101"):
-        Source(noisy).open()
+        DataSource(noisy).open()
 
 
 @pytest.mark.parametrize("lists", ["", "annotations"])
@@ -472,7 +481,7 @@ def test_clothing1m_as_published(tmp_path, lists):
     for name, text in files.items():
         (tmp_path / "d" / lists / f"{name}.txt").write_text(text)
     found = {
-        split: Source(tmp_path / "d").open(split).targets.tolist()
+        split: DataSource(tmp_path / "d").open(split).targets.tolist()
         for split in ("train", "val", "test")
     }
     assert found == {"train": [10, 2], "val": [1], "test": [13]}
@@ -480,19 +489,19 @@ def test_clothing1m_as_published(tmp_path, lists):
 
 def test_imagenet_v2_as_published(tmp_path):
     folders(tmp_path / "d/imagenetv2-matched-frequency-format-val", "1", "100", "2", "999")
-    assert list(labels_of(Source(tmp_path / "d")).values()) == [1, 100, 2, 999]
+    assert list(labels_of(DataSource(tmp_path / "d")).values()) == [1, 100, 2, 999]
 
 
 def test_the_real_sets_open(shared_data):
-    nips = labels_of(Source(shared_data / "nips2017"))
+    nips = labels_of(DataSource(shared_data / "nips2017"))
     assert (len(nips), nips["images/0c7ac4a8c9dfa802.png"]) == (300, 305)
-    photographs = Source(shared_data / "imagenet-folders").open()
+    photographs = DataSource(shared_data / "imagenet-folders").open()
     assert load_pixels(photographs, np.arange(40), Preprocessing()).shape == (40, 3, 224, 224)
-    cifar = Source(shared_data / "cifar10").open()
+    cifar = DataSource(shared_data / "cifar10").open()
     assert np.bincount(cifar.targets).tolist() == [1000] * 10 and cifar.classes[9] == "truck"
 
 
 def test_a_folder_comes_before_a_named_set_unless_a_checkpoint_meant_the_name(tmp_path):
-    record = Source("digits").record()
+    record = DataSource("digits").record()
     folders(tmp_path / "digits", "a", "b")
-    assert (len(Source("digits").open()), len(Source(**record).open())) == (2, 359)
+    assert (len(DataSource("digits").open()), len(DataSource(**record).open())) == (2, 359)

@@ -23,8 +23,8 @@ import robustvit
 from robustvit.attacks.cw import CW
 from robustvit.attacks.fgsm import FGSM
 from robustvit.attacks.pgd import PGD
-from robustvit.engine.diagnosis import FIRST_LOOK
-from robustvit.engine.rows import FAULTS
+from robustvit.evaluation.probe.gradient_check import FIRST_IMAGES
+from robustvit.evaluation.verify.faults import FAULTS
 
 # The images on which a model with its own code shows its gradient, so that it is known again.
 PROBES = 6
@@ -56,7 +56,7 @@ def test_fgsm_budgets_share_one_gradient_and_fooled_images_stop():
     gradient_rows = []
     counted = Then(model, before=lambda x: (gradient_rows.append(len(x) * x.requires_grad), x)[1])
     robustvit.evaluate(counted, TensorDataset(x, y), "whitebox", only="fgsm*")
-    assert sum(gradient_rows) == 32 + PROBES + FIRST_LOOK
+    assert sum(gradient_rows) == 32 + PROBES + FIRST_IMAGES
     found = run_attack(PGD(eps=0.3, steps=50, step_size=0.1), model, x, y)
     assert found.fooled.all() and found.passes.max() < 5
 

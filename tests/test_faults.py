@@ -18,9 +18,9 @@ from toys import DIGIT_SHAPE, Then, digit_dataset, digit_folders, hard_model, ou
 
 import robustvit
 from robustvit import RobustvitError
-from robustvit.files import replacing
-from robustvit.results import outcomes
-from robustvit.results.summary import Summary
+from robustvit.analysis.summary import Summary
+from robustvit.runs import outcomes
+from robustvit.utils.files import atomic_write
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits")
 ATTACK = (
@@ -88,7 +88,7 @@ def test_ctrl_c_saves_and_a_second_run_is_turned_away_meanwhile(fork):
 
 
 def test_what_a_kill_left_half_written_is_cleared_away_by_the_next_run():
-    writing = replacing(Path("ckpt.pt"))
+    writing = atomic_write(Path("ckpt.pt"))
     writing.__enter__()
     (draft,) = Path().glob(".*.tmp")
     robustvit.train(steps=1, depth=1)
@@ -97,7 +97,7 @@ def test_what_a_kill_left_half_written_is_cleared_away_by_the_next_run():
 
 def test_outcomes_reach_the_disk_although_no_further_one_comes(monkeypatch):
     monkeypatch.setattr(outcomes, "SHARD_SECONDS", 0.3)
-    ledger = outcomes.Ledger(Path("run"), ["a"])
+    ledger = outcomes.OutcomeStore(Path("run"), ["a"])
     ledger.record(outcomes.Outcomes("t", "c", np.arange(1), {"robust": np.array([True])}))
     for _ in range(1000):
         if list(Path().glob("run/outcomes/*.parquet")):

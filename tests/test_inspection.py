@@ -15,9 +15,9 @@ from torch.utils.data import TensorDataset
 from toys import normalised, picture, seeded
 
 import robustvit
+from robustvit.analysis.statistics import mean_percent
 from robustvit.inspection.solver import judged, rearranged
 from robustvit.models.jigsaw import JigsawBranch
-from robustvit.results.statistics import mean_percent
 
 TINY = {"recipe": "digits", "embed_dim": 32, "depth": 1, "learning_rate": 6e-3, "device": "cpu"}
 

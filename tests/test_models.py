@@ -19,9 +19,9 @@ from toys import (
 
 import robustvit
 from robustvit import RobustvitError
+from robustvit.analysis.summary import Summary
+from robustvit.config.named_models import named_models
 from robustvit.models.loading import load_all
-from robustvit.models.registry import named_models
-from robustvit.results.summary import Summary
 
 X = torch.rand(2, 3, 224, 224, generator=seeded(0))
 

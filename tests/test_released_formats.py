@@ -46,4 +46,4 @@ def test_an_old_run_folder_resumes_without_computing_anything_again(command, ver
     assert command(f"{line} --out run --suite {RELEASED}/run-1.yaml")[0] == 0
     assert set(Path("run/outcomes").iterdir()) == shards
     assert Path("run/results.csv").read_text() == results
-    assert json.loads(Path("run/manifest.json").read_text())["format_version"] == 3
+    assert json.loads(Path("run/manifest.json").read_text())["format_version"] == 4

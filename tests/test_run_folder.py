@@ -10,8 +10,8 @@ from toys import Then, digit_dataset, finish, hard_model, verdicts
 
 import robustvit
 from robustvit import RobustvitError
-from robustvit.results.folder import writing_to
-from robustvit.results.summary import Summary
+from robustvit.analysis.summary import Summary
+from robustvit.runs.folder import writing_to
 
 MORTAL = (
     "attack --suite whitebox --suite blackbox-query --target toys:mortal_model --data digits "

@@ -16,17 +16,17 @@ from toys import seeded
 
 import robustvit
 from robustvit import RobustvitError
-from robustvit.data.preprocessing import Preprocessing
+from robustvit.config.preprocessing import Preprocessing
+from robustvit.config.recipe import read_recipe
 from robustvit.models.architectures import Architecture
 from robustvit.models.checkpoint import Checkpoint
-from robustvit.models.opening import open_model
+from robustvit.models.loading import load_checkpoint
 from robustvit.segmentation import windows
 from robustvit.segmentation.annotated import IGNORED, open_annotated
 from robustvit.segmentation.crops import Crops
 from robustvit.segmentation.metrics import mean_iou, pixel_counts
 from robustvit.training.optimization import Schedule
-from robustvit.training.recipe import read_recipe
-from robustvit.training.stepping import Learner
+from robustvit.training.trainer import Trainer
 
 # The first is that of unlabelled pixels.
 COLOURS = np.array([(0, 0, 0), (255, 0, 0), (0, 255, 0), (0, 0, 255)], np.uint8)
@@ -108,7 +108,7 @@ def test_the_table_equals_scikit_learns_on_the_saved_predictions(command, scenes
 
 
 def test_sliding_windows_equal_one_pass_when_the_image_fits(trained):
-    model = open_model(trained[1], {})[1].restored(trained[1], ema=False).eval()
+    model = load_checkpoint(trained[1], {})[1].restored(trained[1], ema=False).eval()
     pixels = torch.randint(256, (16, 16, 3), generator=seeded(0), dtype=torch.uint8)
     x = pixels.permute(2, 0, 1) / 255
     for stride in (16, 5):
@@ -127,10 +127,10 @@ def test_windows_cover_every_pixel_and_average_where_they_overlap():
 
 
 def test_resizing_a_few_classes_at_a_time_changes_no_pixel(trained, scenes, monkeypatch):
-    model = open_model(trained[1], {})[1].restored(trained[1], ema=False).eval()
+    model = load_checkpoint(trained[1], {})[1].restored(trained[1], ema=False).eval()
     picture = open_annotated(scenes)["val"].example(1)[0]
     whole = windows.predict(model, picture)
-    monkeypatch.setattr(windows, "MOST_VALUES", 1)
+    monkeypatch.setattr(windows, "MAX_VALUES", 1)
     assert len(np.unique(whole)) > 1 and np.array_equal(windows.predict(model, picture), whole)
 
 
@@ -156,7 +156,7 @@ def test_the_encoder_keeps_its_weights_under_resized_positions(scenes, encoder):
 
 def test_the_rate_falls_as_segmenters_polynomial():
     optimizer = torch.optim.SGD([torch.zeros(1)], 1e-3)
-    Schedule(optimizer, read_recipe("segmenter"), 8, 1000, 10).set(750)
+    Schedule(optimizer, read_recipe("segmenter").optimization, 8, 1000, 10).set(750)
     assert optimizer.param_groups[0]["lr"] == pytest.approx(1e-5 + (1e-3 - 1e-5) * 0.25**0.9)
 
 
@@ -164,7 +164,7 @@ def test_a_stopped_run_resumes_to_the_same_weights_but_not_on_other_annotations(
     tmp_path, encoder, monkeypatch
 ):
     data = write_scenes(tmp_path / "d", {"": 12})
-    options, step = QUICK | {"init": encoder, "steps": 4, "validate_every": 2}, Learner.step
+    options, step = QUICK | {"init": encoder, "steps": 4, "validate_every": 2}, Trainer.step
 
     def failing(self, number, stream):
         if number == 3:
@@ -172,7 +172,7 @@ def test_a_stopped_run_resumes_to_the_same_weights_but_not_on_other_annotations(
         return step(self, number, stream)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Learner, "step", failing)
+        patch.setattr(Trainer, "step", failing)
         robustvit.train_segmenter(data, **options)
     resumed = robustvit.train_segmenter(data, **options).model
     unbroken = robustvit.train_segmenter(data, out="unbroken.pt", **options).model

@@ -26,13 +26,14 @@ import robustvit
 from robustvit import RobustvitError
 from robustvit.attacks.apgd import APGD
 from robustvit.attacks.autoattack import AutoAttack
-from robustvit.attacks.diverse import BSR, DIM
+from robustvit.attacks.bsr import BSR
+from robustvit.attacks.dim import DIM
 from robustvit.attacks.fast import Fast
 from robustvit.attacks.mi import MI
 from robustvit.attacks.patch_fool import PatchFool
 from robustvit.attacks.pgd import PGD
 from robustvit.attacks.smallest import Smallest
-from robustvit.models.attention import attention_map
+from robustvit.models.timm_internals import attention_map
 
 
 def evaluate(cells, model=None, data=None, key="cells", **options):
@@ -135,7 +136,7 @@ def test_targeted_attacks_reach_their_goal_at_torchattacks_rate(name, peer):
 
 def view(attack, x):
     rows = torch.arange(len(x))
-    return attack.view(x, {"key": rows * 7919, "age": 0 * rows})
+    return attack.view(x, {"key": rows * 7919, "step": 0 * rows})
 
 
 def test_dim_shrinks_half_of_the_images_by_up_to_a_tenth():

@@ -16,7 +16,7 @@ from toys import Then, digit_dataset, digit_folders, hard_model, repeatable
 
 import robustvit
 from robustvit import RobustvitError
-from robustvit.engine.suite import read_suites
+from robustvit.evaluation.plan.cells import read_suites
 
 PAPER = ["whitebox", "blackbox-query", "blackbox-transfer"]
 
@@ -144,7 +144,7 @@ def test_any_cell_is_either_sound_or_refused_with_its_place(attack, values):
     except RobustvitError as error:
         assert str(error).startswith("s.yaml: cells, entry 1")
     else:
-        assert found and all(0 <= a.eps < 1 and a.effort >= 1 for a in found.values())
+        assert found and all(0 <= a.eps < 1 and a.iterations >= 1 for a in found.values())
 
 
 def test_a_slip_anywhere_is_found_before_any_model_loads(no_downloads):

@@ -17,17 +17,17 @@ from toys import digit_folders, digits, finish, picture
 
 import robustvit
 from robustvit import RobustvitError
-from robustvit.data.label_spaces import imagenet_classes
-from robustvit.data.preprocessing import Preprocessing
-from robustvit.data.sources import Source
+from robustvit.config.preprocessing import Preprocessing
+from robustvit.config.recipe import read_recipe
+from robustvit.config.yaml_files import shipped_names
+from robustvit.data.labels.classes import imagenet_classes
+from robustvit.data.source import DataSource
 from robustvit.models.jigsaw import JigsawBranch
-from robustvit.settings import shipped_names
 from robustvit.training.batches import Batches
-from robustvit.training.feed import join
-from robustvit.training.networks import starting_point
+from robustvit.training.initial_model import initial_model
+from robustvit.training.loader import join
 from robustvit.training.objectives import make_objective
 from robustvit.training.optimization import Schedule, make_optimizer
-from robustvit.training.recipe import read_recipe
 from robustvit.training.splits import split_for_training
 
 TINY = {"learning_rate": 6e-3, "embed_dim": 32, "depth": 2, "device": "cpu"}
@@ -120,7 +120,7 @@ def test_the_checkpoint_is_chosen_on_validation_images_that_are_not_test_images(
     assert rescored.accuracy == pytest.approx(best["val_top1"])
 
     (tmp_path / "d/val").rename(tmp_path / "elsewhere")
-    parts = split_for_training(Source(tmp_path / "d"))
+    parts = split_for_training(DataSource(tmp_path / "d"))
     assert [len(p) for p in (parts.train, parts.validation, parts.test)] == [270, 30, 100]
     assert not set(parts.train.names) & set(parts.validation.names)
 
@@ -137,9 +137,8 @@ def test_every_recipe_reads_and_a_users_own_builds_on_one():
     assert all(read_recipe(name).description for name in shipped_names("recipes"))
     Path("mine.yaml").write_text("base: clothing1m\nepochs: 3\nlearning_rate: 1e-4")
     mine = read_recipe("mine.yaml", {"eta": 0.7})
-    assert (mine.steps, mine.epochs, mine.learning_rate, mine.eta, mine.mask_ratio) == (
-        None,
-        3,
+    assert (mine.optimization.steps, mine.optimization.epochs) == (None, 3)
+    assert (mine.optimization.learning_rate, mine.loss.eta, mine.loss.mask_ratio) == (
         1e-4,
         0.7,
         0.1,
@@ -150,8 +149,12 @@ def optimizer_for(name):
     recipe = read_recipe(
         name, {"arch": "small-vit", "embed_dim": 12, "depth": 1, "pretrained": False}
     )
-    objective = make_objective(starting_point(recipe, ("a", "b"), (3, 8, 8), ()), recipe)
-    return make_optimizer(objective, recipe, recipe.batch_size), recipe, objective
+    objective = make_objective(initial_model(recipe, ("a", "b"), (3, 8, 8), ()), recipe)
+    return (
+        make_optimizer(objective, recipe.optimization, recipe.optimization.batch_size),
+        recipe.optimization,
+        objective,
+    )
 
 
 @pytest.mark.parametrize(
@@ -169,7 +172,11 @@ def optimizer_for(name):
 def test_schedules_give_the_published_rates(name, rates):
     optimizer, recipe, _ = optimizer_for(name)
     schedule = Schedule(
-        optimizer, recipe, recipe.batch_size, recipe.steps or 10 * recipe.epochs, 10
+        optimizer,
+        recipe,
+        recipe.batch_size,
+        recipe.steps or 10 * recipe.epochs,
+        10,
     )
     for step, rate in rates.items():
         schedule.set(step)
@@ -197,7 +204,7 @@ def test_mixed_pixels_and_mixed_targets_agree():
         torch.arange(40).remainder(2).view(40, 1, 1, 1).expand(40, 1, 8, 8).float(),
         torch.arange(40) % 2,
     )
-    images = Source(shades).open()
+    images = DataSource(shades).open()
     recipe = read_recipe("digits", {"batch_size": 8, "mixup": 0.8, "cutmix": 1, "smoothing": 0})
     source = Batches(images, images.classes, Preprocessing((8, 8), 1), recipe, seed=0)
     mixed = join([source[step, np.array([1, 3])] for step in range(20)])
@@ -206,7 +213,7 @@ def test_mixed_pixels_and_mixed_targets_agree():
 
 
 def test_an_epoch_shows_each_image_once_or_a_third_of_them_three_times():
-    images = Source(TensorDataset(torch.zeros(24, 1, 8, 8), torch.arange(24))).open()
+    images = DataSource(TensorDataset(torch.zeros(24, 1, 8, 8), torch.arange(24))).open()
     for repeats in (1, 3):
         recipe = read_recipe("digits", {"batch_size": 6, "repeats": repeats})
         source = Batches(images, images.classes, Preprocessing((8, 8), 1), recipe, seed=0)
@@ -220,7 +227,7 @@ def test_the_balanced_subset_cuts_every_class_to_the_smallest(tmp_path):
             for n in range(count):
                 picture(tmp_path / "d" / split / name / f"{n}.png")
     assert (
-        split_for_training(Source(tmp_path / "d")).balanced().train.targets.tolist()
+        split_for_training(DataSource(tmp_path / "d")).balanced().train.targets.tolist()
         == [0] * 3 + [1] * 3
     )
 
@@ -228,7 +235,7 @@ def test_the_balanced_subset_cuts_every_class_to_the_smallest(tmp_path):
 def test_fine_tuning_keeps_the_backbone_and_known_classes_and_resizes_positions(digits_checkpoint):
     donor = saved(digits_checkpoint)["model"]
     recipe = read_recipe("digits", {"input_size": 12})
-    vit = starting_point(recipe, ("7", "new", "3"), (1, 8, 8), [digits_checkpoint]).model.network
+    vit = initial_model(recipe, ("7", "new", "3"), (1, 8, 8), [digits_checkpoint]).model.network
     assert torch.equal(vit.blocks[1].mlp.fc1.weight, donor["blocks.1.mlp.fc1.weight"])
     assert torch.equal(vit.head.weight[[0, 2]], donor["head.weight"][[7, 3]])
     assert vit.pos_embed.shape[1] == 1 + 36
@@ -243,7 +250,7 @@ def test_swins_22k_head_gives_up_the_rows_of_imagenets_classes(monkeypatch):
         return network
 
     monkeypatch.setattr(timm, "create_model", numbered)
-    rows = starting_point(
+    rows = initial_model(
         read_recipe("swin", {"input_size": 96}), imagenet_classes(), (3, 224, 224), ()
     ).model.network.head.fc.bias
     assert rows[:5].tolist() == [359, 368, 460, 475, 486]  # how Swin's map22kto1k.txt begins
@@ -283,8 +290,8 @@ def test_adversarial_training_buys_robustness(digits_checkpoint):
 
 def test_co_teaching_passes_low_loss_images_to_the_peer(digits_checkpoint):
     recipe = read_recipe("digits", {"objective": "co-teaching", "forget_rate": 0.25, "mixup": 0})
-    start = starting_point(recipe, tuple("0123456789"), (1, 8, 8), [digits_checkpoint] * 2)
-    images = Source("digits").open()
+    start = initial_model(recipe, tuple("0123456789"), (1, 8, 8), [digits_checkpoint] * 2)
+    images = DataSource("digits").open()
     batch = Batches(images, images.classes, start.model.preprocessing, recipe, 0)[0, np.arange(32)]
     corrupted = torch.arange(64) % 8 == 0
     batch.label[corrupted] = (batch.label[corrupted] + 5) % 10
@@ -359,14 +366,14 @@ def test_the_authors_weights_keep_both_heads_once_their_classes_are_named():
     )
     arguments = (read_recipe("co-teaching"), ("a", "b"), (3, 224, 224), ["net.pth"] * 2)
     with pytest.raises(RobustvitError, match="--classes"):
-        starting_point(*arguments, {"arch": "deit-tiny"})
-    start = starting_point(*arguments, {"arch": "deit-tiny", "classes": ["b", "a"]})
+        initial_model(*arguments, {"arch": "deit-tiny"})
+    start = initial_model(*arguments, {"arch": "deit-tiny", "classes": ["b", "a"]})
     assert torch.equal(start.model.network.nets[1].head.weight, network.head.weight.flip(0))
     assert torch.equal(start.jigsaw_heads[0]["4.weight"], head["4.weight"])
 
 
 def test_an_unreadable_image_met_during_training_is_named_and_passed_over(tmp_path, caplog):
-    images = Source(digit_folders(tmp_path / "d", range(20))).open()
+    images = DataSource(digit_folders(tmp_path / "d", range(20))).open()
     (tmp_path / "d" / images.names[1]).write_bytes(b"broken")
     recipe = read_recipe("digits", {"augment": "crop", "mixup": 0})
     batch = Batches(images, images.classes, Preprocessing((8, 8), 1), recipe, 0)[0, np.arange(20)]

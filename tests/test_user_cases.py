@@ -34,10 +34,10 @@ from toys import (
 
 import robustvit
 from robustvit import RobustvitError
-from robustvit.data.preprocessing import Preprocessing
+from robustvit.config.preprocessing import Preprocessing
 from robustvit.models.architectures import Architecture
 from robustvit.models.checkpoint import Checkpoint
-from robustvit.training.stepping import Learner
+from robustvit.training.trainer import Trainer
 
 TINY = {"learning_rate": 6e-3, "embed_dim": 32, "depth": 2, "device": "cpu"}
 
@@ -159,7 +159,7 @@ def test_few_classes_run_under_autoattack_and_the_report_says_what_changed(tmp_p
     report = (
         robustvit.evaluate(model, TensorDataset(x, y), suite).folder / "report.md"
     ).read_text()
-    assert f"{classes - 1} of the 9 rivals" in report
+    assert f"{classes - 1} of the 9 targets" in report
     assert ("margin replaces DLR" in report) == (classes < 4)
 
 
@@ -185,7 +185,7 @@ def test_two_tags_of_one_surrogate_are_told_apart(tmp_path, monkeypatch):
 
 def test_one_epoch_and_a_resume_equal_two_epochs_in_weights_and_ema(monkeypatch):
     options = TINY | {"epochs": 2, "validate_every": None, "ema_decay": 0.9, "jigsaw": True}
-    unbroken, step = robustvit.train(out="unbroken.pt", **options), Learner.step
+    unbroken, step = robustvit.train(out="unbroken.pt", **options), Trainer.step
 
     def only_one_epoch(self, number, stream):
         if number == self.batches.steps_per_epoch:
@@ -193,7 +193,7 @@ def test_one_epoch_and_a_resume_equal_two_epochs_in_weights_and_ema(monkeypatch)
         return step(self, number, stream)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Learner, "step", only_one_epoch)
+        patch.setattr(Trainer, "step", only_one_epoch)
         robustvit.train(**options)
     assert torch.load("ckpt.pt")["training"]["step"] == unbroken.training["steps"] // 2
     resumed = robustvit.train(**options)
@@ -372,7 +372,7 @@ def test_numbered_folders_keep_their_meaning_through_training_and_evaluating(tmp
 
 @pytest.mark.parametrize("fault", ["NaN", "No space left"])
 def test_a_nan_loss_or_a_full_disk_keeps_the_last_good_checkpoint(monkeypatch, fault):
-    real_step = Learner.step
+    real_step = Trainer.step
 
     def full(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -384,7 +384,7 @@ def test_a_nan_loss_or_a_full_disk_keeps_the_last_good_checkpoint(monkeypatch, f
             monkeypatch.setattr(os, "fsync", full)
         return real_step(self, number, *rest)
 
-    monkeypatch.setattr(Learner, "step", step)
+    monkeypatch.setattr(Trainer, "step", step)
     with pytest.raises(RobustvitError, match=fault):
         robustvit.train(steps=20, validate_every=5, **TINY)
     assert torch.load("ckpt.pt")["training"]["step"] == 5

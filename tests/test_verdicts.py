@@ -12,12 +12,12 @@ from scipy import stats
 from toys import Then, digit_dataset, hard_model, run_attack, table
 
 import robustvit
+from robustvit.analysis import statistics
+from robustvit.analysis.audit.checks import audit
+from robustvit.analysis.conclusions import Conclusions
+from robustvit.analysis.summary import Summary
 from robustvit.attacks.pgd import PGD
-from robustvit.engine import probe
-from robustvit.report.content import Content
-from robustvit.results import statistics
-from robustvit.results.audit import audit
-from robustvit.results.summary import Summary
+from robustvit.evaluation.probe import outputs as probe
 
 TRIALS = 2000
 
@@ -255,4 +255,4 @@ def test_joining_runs_keeps_each_targets_worst_case_and_tells_namesakes_apart():
     alone, both = Summary([Path("a")]), Summary([Path("a"), Path("b")])
     assert list(both.manifest["asked"]) == ["Then", "b/Then"] and both.complete
     assert alone.worst_cases[0] in both.worst_cases
-    assert [row.cell for row in Content(both).comparisons] == ["clean"]
+    assert [row.cell for row in Conclusions(both).comparisons] == ["clean"]

@@ -20,13 +20,14 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import robustvit
-from robustvit.data.preprocessing import Preprocessing
-from robustvit.engine.borrowing import borrowed
-from robustvit.engine.rows import clean_pass, regrouped
-from robustvit.engine.runner import Runner
-from robustvit.engine.search import search
+from robustvit.config.preprocessing import Preprocessing
+from robustvit.evaluation.inference.prepared_model import PreparedModel
+from robustvit.evaluation.probe.eval_mode import eval_mode
+from robustvit.evaluation.schedule.attack_result import rebatched
+from robustvit.evaluation.schedule.clean_batch import clean_pass
+from robustvit.evaluation.schedule.search import search
 from robustvit.models.classifier import Classifier
-from robustvit.results import outcomes
+from robustvit.runs import outcomes
 
 CPU = torch.device("cpu")
 DIGIT_SHAPE = {"size": 8, "channels": 1}
@@ -128,11 +129,11 @@ def run_attack(
     """What the engine finds for each image, in the images' order."""
     classifier = Classifier(model, Preprocessing(tuple(x.shape[2:]), x.shape[1]))
     keys = torch.arange(len(x), device=device) * 7919
-    with borrowed(classifier, device):
-        runner = Runner(classifier, device, batch_size)
-        runner.precision = precision
-        rows = clean_pass(runner, x.to(device), y.to(device), keys, attack.starts_clean)
-        (found,) = regrouped(search(attack, runner, rows, transfer), len(x))
+    with eval_mode(classifier, device):
+        prepared = PreparedModel(classifier, device, batch_size)
+        prepared.passes.precision = precision
+        rows = clean_pass(prepared, x.to(device), y.to(device), keys, attack.starts_clean)
+        (found,) = rebatched(search(attack, rows, transfer), len(x))
     return found[found.row.argsort()]
 
 

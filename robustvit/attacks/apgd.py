@@ -1,36 +1,44 @@
-"""Auto-PGD on cross-entropy (Croce and Hein, 2020)."""
+"""Auto-PGD on the cross-entropy loss."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from robustvit.attacks.base import AnyNorm, State, Stepper
+from robustvit.attacks.base import ATTACKS, AnyNorm, State, Stepper
 from robustvit.attacks.randomness import noise_like
-from robustvit.images import per_image, select
-from robustvit.settings import PixelDistance
+from robustvit.attacks.selection import select
+from robustvit.config.fields import Count, PixelDistance
+from robustvit.utils.tensors import per_image
 
 NEW_STEP_WEIGHT = 0.75
-LEAST_SHARE_OF_RISES = 0.75
+MIN_SHARE_OF_RISES = 0.75
 
 
+@ATTACKS.register
 @dataclass(frozen=True, kw_only=True)
 class APGD(AnyNorm, Stepper):
+    """PGD with momentum, which halves its step size when the loss stops rising.
+
+    Croce and Hein, 2020: https://arxiv.org/abs/2003.01690
+
+    Args:
+        eps: The budget, on the [0,1] pixel scale.
+        norm: The norm in which the budget is measured.
+        steps: The number of steps.
+    """
+
     name, title = "apgd", "APGD-CE"
 
     eps: PixelDistance
-    steps: int = 100
-
-    @property
-    def last_age(self) -> int:
-        return self.steps
+    steps: Count = 100
 
     def init(self, state: State, clean_logits: Tensor) -> State:
-        clean, age = state["clean"], state["age"]
-        noise = noise_like(clean, state["key"], age)
-        x = (clean + self.eps * self.ball.random_direction(noise)).clamp(0, 1)
-        lowest = clean.new_full(age.shape, -torch.inf)
-        first_window = torch.full_like(age, max(int(0.22 * self.steps), 1))
+        clean, step = state["clean"], state["step"]
+        noise = noise_like(clean, state["key"], step)
+        x = (clean + self.eps * self.threat.random_direction(noise)).clamp(0, 1)
+        lowest = clean.new_full(step.shape, -torch.inf)
+        first_window = torch.full_like(step, max(int(0.22 * self.steps), 1))
         return {
             "x": x,
             "previous": x,
@@ -40,10 +48,10 @@ class APGD(AnyNorm, Stepper):
             "checked_loss": lowest,
             "last_loss": -lowest,
             "step_size": torch.full_like(lowest, 2 * self.eps),
-            "rises": torch.zeros_like(age),
+            "rises": torch.zeros_like(step),
             "window": first_window,
             "checkpoint": first_window,
-            "halved": torch.ones_like(age, dtype=torch.bool),
+            "halved": torch.ones_like(step, dtype=torch.bool),
         }
 
     def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
@@ -54,8 +62,8 @@ class APGD(AnyNorm, Stepper):
         rises = state["rises"] + (loss > state["last_loss"])
 
         # At a checkpoint, a row that oscillates or has stalled halves its step and goes back.
-        due = state["age"] == state["checkpoint"]
-        oscillates = rises <= LEAST_SHARE_OF_RISES * state["window"]
+        due = state["step"] == state["checkpoint"]
+        oscillates = rises <= MIN_SHARE_OF_RISES * state["window"]
         stalled = ~state["halved"] & (best_loss <= state["checked_loss"])
         halve = due & (oscillates | stalled)
         step_size = torch.where(halve, state["step_size"] / 2, state["step_size"])
@@ -64,12 +72,14 @@ class APGD(AnyNorm, Stepper):
         shrink, shortest = max(int(0.03 * self.steps), 1), max(int(0.06 * self.steps), 1)
         window = torch.where(due, (state["window"] - shrink).clamp(min=shortest), state["window"])
 
-        ball = self.ball
-        z = ball.project(x + per_image(step_size) * ball.ascent(gradient), state["clean"], self.eps)
-        weight = per_image(torch.where(state["age"] == 0, 1.0, NEW_STEP_WEIGHT))
+        threat = self.threat
+        z = threat.project(
+            x + per_image(step_size) * threat.steepest_ascent(gradient), state["clean"], self.eps
+        )
+        weight = per_image(torch.where(state["step"] == 0, 1.0, NEW_STEP_WEIGHT))
         blend = x + weight * (z - x) + (1 - weight) * (x - state["previous"])
         return {
-            "x": ball.project(blend, state["clean"], self.eps),
+            "x": threat.project(blend, state["clean"], self.eps),
             "previous": x,
             "best": best,
             "best_gradient": best_gradient,

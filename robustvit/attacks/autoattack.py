@@ -1,27 +1,46 @@
-"""Standard AutoAttack (Croce and Hein, 2020): four attacks, each on what the last one left."""
+"""Standard AutoAttack."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from robustvit.attacks.apgd import APGD
 from robustvit.attacks.apgd_targeted import TargetedAPGD
-from robustvit.attacks.base import AnyNorm, Stage
+from robustvit.attacks.base import ATTACKS, AnyNorm, Attack, AttackedModel
 from robustvit.attacks.fab import TargetedFAB
 from robustvit.attacks.square import Square
 from robustvit.attacks.square_l2 import SquareL2
-from robustvit.settings import PixelDistance
+from robustvit.config.fields import Count, PixelDistance
 
 
+@ATTACKS.register
 @dataclass(frozen=True, kw_only=True)
 class AutoAttack(AnyNorm):
+    """APGD-CE, APGD-T, FAB-T and Square, each on the images that the earlier ones left.
+
+    Croce and Hein, 2020: https://arxiv.org/abs/2003.01690
+
+    Args:
+        eps: The budget, on the [0,1] pixel scale.
+        norm: The norm in which the budget is measured.
+        steps: The number of steps in each run of APGD and FAB.
+        rivals: How many of the likeliest wrong classes APGD-T and FAB-T aim at.
+        queries: The number of Square's queries.
+    """
+
     name, title = "autoattack", "AutoAttack"
+    is_scale_invariant = True
+    only_norms = ("linf", "l2")
 
     eps: PixelDistance
-    steps: int = 100
-    rivals: int = 9
-    queries: int = 5000
+    steps: Count = 100
+    rivals: Count = 9
+    queries: Count = 5000
 
-    def stages(self, classes: int) -> list[Stage]:
+    @property
+    def heading(self) -> str:
+        return self.full_title
+
+    def stages(self, classes: int) -> list[Attack]:
         shared: dict[str, Any] = {"eps": self.eps, "norm": self.norm, "steps": self.steps}
         return [
             APGD(**shared),
@@ -32,5 +51,5 @@ class AutoAttack(AnyNorm):
             else SquareL2(eps=self.eps, queries=self.queries),
         ]
 
-    def caveat(self, classes: int) -> str | None:
-        return TargetedAPGD(eps=self.eps, rivals=self.rivals).caveat(classes)
+    def caveat(self, model: AttackedModel) -> str | None:
+        return TargetedAPGD(eps=self.eps, rivals=self.rivals).caveat(model)

@@ -1,72 +1,103 @@
-"""What the engine asks of an attack.
-
-An attack only proposes images. The engine runs the model and decides what is a success, so a
-faulty attack cannot report one that did not happen.
-"""
+"""The kinds of attack, and the traits by which the rest of robustvit tells attacks apart."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
 from robustvit.attacks.losses import log_odds
-from robustvit.threats.norms import NORMS, Norm, NormName
+from robustvit.config.fields import AnyCase
+from robustvit.errors import suggestion
+from robustvit.threats.base import DEFAULT_NORM, THREATS, Norm, ThreatModel, norm_names
+from robustvit.utils.registry import Registry
 
-# One row an image. The engine supplies `clean`, `label`, `key` (for randomness) and `age`
-# (steps taken). The attack supplies `x`, the point to try next, and whatever else it needs.
+ATTACKS: Registry[type["Attack"]] = Registry("robustvit.attacks")
+# Tensors with one row for each image. The scheduler supplies `clean`, `label`, `key` (the seed of
+# the row's random draws), `step` (steps taken) and `steps` (steps allowed). The attack supplies
+# `x`, the point to try next, and whatever else it needs.
 State = dict[str, Tensor]
-# Each trait, and the methods on which it rests.
+# The traits that let cells share work, and the methods on which each one depends.
 SHARING_TRAITS = {
     "starts_clean": ("init", "loss", "view"),
-    "nests": ("init", "loss", "view", "step", "last_age"),
+    "shares_prefix": ("init", "loss", "view", "step", "total_steps"),
 }
+
+
+class AttackedModel(Protocol):
+    """The model as an attack is given it: an nn.Module from [0,1] images to logits."""
+
+    name: str
+    classes: int
+    input_size: tuple[int, ...]
+
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+    def has_attention(self, patch: tuple[int, int]) -> bool:
+        """Whether it is a ViT with patches of that height and width."""
+
+    def with_attention(self, x: Tensor, patch: tuple[int, int]) -> tuple[Tensor, list[Tensor]]:
+        """The logits and, if it has attention, each block's log attention to the patches."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attack(ABC):
+    """A frozen dataclass whose fields are the attack's keys in a suite.
+
+    The class attributes below are its traits. The tests check each registered attack's claims.
+    """
+
+    # As suites name it, and as tables show it.
     name: ClassVar[str]
     title: ClassVar[str]
-    # Raised whenever the same parameters come to give other points, so that outcomes never mix.
+    # Raise it when the same parameters come to give other points, so that outcomes never mix.
     version = 1
-    norm = "linf"
+    # The name of its threat model, and that model.
+    norm = DEFAULT_NORM
+    threat: ClassVar[ThreatModel]
     uses_gradient = True
-    # The first point is the clean image and the loss is the default, so its gradient is shared.
+    # Its first point is the clean image and its loss is the default, so cells share that gradient.
     starts_clean: ClassVar[bool] = False
-    # A run with fewer `steps` is the beginning of a run with more.
-    nests: ClassVar[bool] = False
-    # Hands back its last point. Otherwise: its last misclassified point, or the clean image.
-    returns_last: ClassVar[bool] = False
-    # The model sees a transformed image, so only another model can judge the result.
-    only_transfers: ClassVar[bool] = False
-    finds_smallest: ClassVar[bool] = False
-    # It sees through defences by itself, so its figure stands where the gradient misleads.
-    is_adaptive: ClassVar[bool] = False
-    # Cells that differ only in their budget run together, each on what the smaller ones left.
+    # A run with fewer `steps` is the beginning of a run with more, so cells share the longest.
+    shares_prefix: ClassVar[bool] = False
+    # Cells that differ only in `eps` run in turn, each on the images that smaller budgets left.
     shares_budgets: ClassVar[bool] = False
+    # It returns its last point. Otherwise it returns a misclassified point, or the clean image.
+    returns_last: ClassVar[bool] = False
+    # It shows the model a transformed image, so only another model can judge the result.
+    only_transfers: ClassVar[bool] = False
+    # It has no budget, and searches for each image's smallest perturbation.
+    finds_smallest: ClassVar[bool] = False
+    # It keeps to the decision boundary, where fp32 would have to decide every step anyway.
+    needs_fp32: ClassVar[bool] = False
+    # It aims at one class for each image, which `target_class` gives.
+    is_targeted: ClassVar[bool] = False
+    # It works as well on logits that are multiplied by 1,000.
+    is_scale_invariant: ClassVar[bool] = False
+    # It overcomes masked gradients by itself, so its figure stands on a model that has them.
+    is_adaptive: ClassVar[bool] = False
+    # It takes over where another attack has no gradient to follow. Only one attack sets this.
+    is_fallback: ClassVar[bool] = False
+    # A sentence for the report's method section.
+    method_note: ClassVar[str] = ""
 
     def __init_subclass__(cls) -> None:
-        """A trait that lets the engine share work is not inherited past a change of method."""
+        """A subclass that changes a method does not inherit the traits that depend on it."""
         for trait, methods in SHARING_TRAITS.items():
-            promiser = next(kind for kind in cls.__mro__ if trait in vars(kind))
-            if any(
-                getattr(cls, name, None) is not getattr(promiser, name, None) for name in methods
-            ):
+            owner = next(kind for kind in cls.__mro__ if trait in vars(kind))
+            if any(getattr(cls, name, None) is not getattr(owner, name, None) for name in methods):
                 setattr(cls, trait, False)
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            least = 1 if field.type is int else 0
-            if isinstance(value, int | float) and value < least:
-                raise ValueError(f"{field.name} must be {least} or more")
+        if self.norm not in (THREATS if self.budget is None else norm_names()):
+            raise ValueError(unknown_norm(type(self), self.norm))
+        object.__setattr__(self, "threat", THREATS[self.norm]())
 
-    @property
-    def ball(self) -> Norm:
-        """The norm in which it moves, and in which its distances are measured."""
-        return NORMS[self.norm]
+    @abstractmethod
+    def stages(self, classes: int) -> Sequence["Attack"]:
+        """What runs against a model with that many classes, each stage on what the last left."""
 
     @property
     def full_name(self) -> str:
@@ -77,41 +108,58 @@ class Attack(ABC):
         return self.title
 
     @property
+    def heading(self) -> str:
+        """Its row in a table with a column for each budget."""
+        steps = getattr(self, "steps", None)
+        return f"{self.full_title}, {steps} steps" if steps else self.full_title
+
+    @property
     def parameters(self) -> dict[str, object]:
         return asdict(self)
 
     @property
-    def needs_fp32(self) -> bool:
-        """Whether it keeps to the decision boundary, where fp32 would decide every step anyway."""
-        return self.finds_smallest
-
-    @property
-    def bound(self) -> float | None:
+    def budget(self) -> float | None:
         return getattr(self, "eps", None)
 
     @property
-    def effort(self) -> int | None:
-        """Steps or queries, as a table shows them."""
-        return getattr(self, "steps", None)
+    def iterations(self) -> int | None:
+        """Its steps or queries, as results.csv shows them."""
+        return getattr(self, "steps", getattr(self, "queries", None))
 
     @property
-    def walk(self) -> tuple[float, int] | None:
-        """The size and the number of its steps, if they are fixed beforehand."""
+    def fixed_steps(self) -> tuple[float, int] | None:
+        """The size and the number of its steps, if fixed. The audit checks that they reach."""
         return None
 
+    @property
+    def has_published_steps(self) -> bool:
+        """Whether its steps are a paper's, which are kept even if they end short of the budget."""
+        return False
+
+    @property
+    def implementation(self) -> type:
+        """The class whose code proposes the points."""
+        return type(self)
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.implementation.__module__.startswith("robustvit.")
+
     def allows(self, x: Tensor, clean: Tensor) -> Tensor:
+        """For each image, whether `x` is within the pixel range and the threat model."""
         low, high = x.amin((1, 2, 3)), x.amax((1, 2, 3))  # on a CPU, aminmax is far slower
-        in_range = (low >= 0) & (high <= 1)
-        if self.bound is None:
-            return in_range
-        return in_range & self.ball.contains(x, clean, self.bound)
+        return (low >= 0) & (high <= 1) & self.threat.contains(x, clean, self.budget)
 
-    @abstractmethod
-    def stages(self, classes: int) -> list["Stage"]:
-        """What runs, in order, each stage on the images that the earlier ones left."""
+    def target_class(self, label: Tensor, key: Tensor, classes: int) -> Tensor:
+        """Of a targeted attack: the class that it aims at, for the images with these keys."""
+        raise NotImplementedError
 
-    def caveat(self, classes: int) -> str | None:
-        """What had to change for a model with this few classes."""
+    def for_label_only(self) -> "Attack":
+        """What runs in its place on a model that gives only its decision."""
+        return self
+
+    def caveat(self, model: AttackedModel) -> str | None:
+        """A clause for the report, if the attack has to adapt to this model."""
         return None
 
 
@@ -119,12 +167,22 @@ class Attack(ABC):
 class AnyNorm(Attack):
     """Takes its norm as a parameter. A suite can also add that to the name, as in `pgd-l2`."""
 
-    norm: NormName = "linf"
+    threat: ClassVar[Norm]
+    # The norms that it works in, if not all.
+    only_norms: ClassVar[tuple[str, ...]] = ()
+
+    norm: AnyCase[str] = DEFAULT_NORM
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        if type(self).norm != "linf":  # a subclass has fixed it
+        if type(self).norm != DEFAULT_NORM:  # a subclass has fixed it
             object.__setattr__(self, "norm", type(self).norm)
+        elif self.norm not in self.norms():
+            raise ValueError(f"norm: {self.norm} is unknown; {suggestion(self.norm, self.norms())}")
+        super().__post_init__()
+
+    @classmethod
+    def norms(cls) -> Sequence[str]:
+        return cls.only_norms or norm_names()
 
     @property
     def full_name(self) -> str:
@@ -132,7 +190,7 @@ class AnyNorm(Attack):
 
     @property
     def full_title(self) -> str:
-        return self.title if self.norm == type(self).norm else f"{self.title} ({self.ball.title})"
+        return self.title if self.norm == type(self).norm else f"{self.title} ({self.threat.title})"
 
     @property
     def parameters(self) -> dict[str, object]:
@@ -141,36 +199,46 @@ class AnyNorm(Attack):
 
 @dataclass(frozen=True, kw_only=True)
 class Stepper(Attack):
-    """A state machine over batched tensors: no host syncs, fixed shapes, independent rows."""
+    """An attack as a state machine, which lets the scheduler refill and compile its batches.
 
-    # Even when it crafts for transfer, it ends at its first success.
+    `init` and `step` must not read a value on the host, change a shape, or mix rows.
+    """
+
+    # Even when it crafts images for transfer, it stops at its first success.
     ends_at_success: ClassVar[bool] = False
     # It wants more than a mistake, so it goes on until `is_satisfied`.
     outlasts_success = False
-    # If comparing losses is all that guides it: the entry of the state that holds the one to beat.
-    compares_with: ClassVar[str | None] = None
-    # For an image that it does not fool, it hands back the point with the highest loss.
-    keeps_peak: ClassVar[bool] = False
-    # It also asks about points beyond its budget. Those are no successes, and no faults either.
-    leaves_ball: ClassVar[bool] = False
+    # For an image that it does not fool, it returns the point with the highest loss.
+    returns_best: ClassVar[bool] = False
+    # Points beyond its budget are part of its search. They are neither successes nor faults.
+    queries_outside_budget: ClassVar[bool] = False
+    # If it is guided only by comparing losses: the entry of the state that holds the best one.
+    # The search moves to fp32 when those comparisons get close.
+    best_loss_key: ClassVar[str | None] = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        # The shared gradient is the default loss's, whatever a subclass declares.
+        # The shared gradient is that of the default loss, whatever a subclass declares.
         if cls.loss is not Stepper.loss or cls.view is not Stepper.view:
             cls.starts_clean = False
 
-    @property
     @abstractmethod
-    def last_age(self) -> int:
-        """The number of steps between the first point and the last."""
-
-    @abstractmethod
-    def init(self, state: State, clean_logits: Tensor) -> State: ...
+    def init(self, state: State, clean_logits: Tensor) -> State:
+        """The entries that it adds to the state, with its first point as `x`."""
 
     @abstractmethod
     def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
         """The entries that change, given the loss and its gradient at `state["x"]`."""
+
+    @property
+    def total_steps(self) -> int:
+        """The number of steps from its first point to its last."""
+        return self.steps  # type: ignore[attr-defined]
+
+    @property
+    def stream(self) -> str:
+        """Seeds its random draws. It leaves out the parameters, so that shared runs agree."""
+        return self.full_name
 
     def loss(self, logits: Tensor, state: State) -> Tensor:
         """What each row tries to raise."""
@@ -181,109 +249,55 @@ class Stepper(Attack):
         return x
 
     def is_satisfied(self, logits: Tensor, state: State) -> Tensor:
+        """With `outlasts_success`: the rows that can stop."""
         return torch.zeros_like(state["fooled"])
 
     def improves(self, state: State) -> Tensor:
-        """Whether `x`, if it is misclassified, should replace the success in `kept`."""
+        """Whether `x`, if it is misclassified, should replace the success in `state["kept"]`."""
         return torch.ones_like(state["fooled"])
 
-    def stages(self, classes: int) -> list["Stage"]:
+    def stages(self, classes: int) -> Sequence[Attack]:
         return [self]
 
-    def without_scores(self) -> "Stepper":
-        """What runs in its place on a model that gives only its decision."""
-        return self
+    def __call__(self, model: Callable[..., Tensor], x: Tensor, y: Tensor, key: Tensor) -> Tensor:
+        """Take every step from the images `x` with labels `y`, and return the last point.
 
-    @property
-    def stream(self) -> str:
-        """Names the random draws. It leaves out the step count, so that nested runs agree."""
-        return self.full_name
-
-
-class Subject(Protocol):
-    """The model as a whole-batch attack sees it: an nn.Module from [0,1] images to logits."""
-
-    classes: int
-
-    def __call__(self, x: Tensor) -> Tensor: ...
-
-    def with_attention(self, x: Tensor, patch: tuple[int, int]) -> tuple[Tensor, list[Tensor]]:
-        """The logits and, for a ViT with such patches, each block's log attention to them."""
+        `key` seeds each row's draws. Nothing is verified, and `init` gets no clean logits.
+        Adversarial training uses this.
+        """
+        step = torch.zeros_like(key)
+        state = {"clean": x, "label": y, "key": key, "step": step, "steps": step + self.total_steps}
+        state |= self.init(state, torch.empty(0))
+        for _ in range(self.total_steps):
+            point = state["x"].detach().requires_grad_()
+            with torch.enable_grad():
+                loss = self.loss(model(self.view(point, state)).float(), state)
+                (gradient,) = torch.autograd.grad(loss.sum(), point)
+            state |= self.step(state, loss.detach(), gradient) | {"step": state["step"] + 1}
+        return state["x"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class WholeBatch(Attack):
-    """Takes a batch from start to end by itself, in fp32, as other libraries' attacks do."""
+    """Takes a batch from start to end by itself, as other libraries' attacks do."""
 
+    needs_fp32 = True
     # Unknown code may ask for more than the tuned back ends give, such as second derivatives.
     needs_reference: ClassVar[bool] = True
 
     @abstractmethod
-    def perturb(self, model: Subject, x: Tensor, label: Tensor, key: Tensor) -> Tensor: ...
+    def perturb(self, model: AttackedModel, x: Tensor, label: Tensor, key: Tensor) -> Tensor:
+        """Adversarial versions of the images `x`. `key` seeds each row's draws."""
 
     @property
-    @abstractmethod
-    def most_passes(self) -> int: ...
+    def max_passes(self) -> int:
+        """Model passes for one image. Only time estimates use it."""
+        return self.iterations or 100
 
-    def stages(self, classes: int) -> list["Stage"]:
+    def stages(self, classes: int) -> Sequence[Attack]:
         return [self]
 
 
-@dataclass(frozen=True)
-class Route:
-    """Where a pass gets its gradient. The verdict is always the model's own."""
-
-    # "own", "bpda", "inner network" or "stand-in": see `engine.routes`.
-    source: str = "own"
-    # The backward pass averages each activation's slope over this many times its typical input.
-    smoothing: float = 0.0
-
-
-@dataclass(frozen=True)
-class Round:
-    """One trial of a stepper for each entry of `image`. An image may have several."""
-
-    stepper: Stepper
-    image: Tensor
-    route: Route
-    # One row a trial. They join its state before `init`. A `salt` varies its random draws.
-    inputs: State
-
-
-@dataclass(frozen=True)
-class Scene:
-    """What an attack in rounds knows of the model and its images."""
-
-    label: Tensor
-    # The number of values in one image.
-    values: int
-    # The images that are not fooled yet. The engine updates it after each round.
-    standing: Tensor
-    # The sources of a gradient that are worth trying, the best first.
-    sources: tuple[str, ...]
-    clean_scores: Callable[[Route], Tensor]
-    has_scores: bool
-    is_misleading: bool
-    is_random: bool
-
-
-# Yields a round, and is sent each trial's highest loss and the point that had it.
-Rounds = Generator[Round, tuple[Tensor, Tensor], None]
-
-
-@dataclass(frozen=True, kw_only=True)
-class InRounds(Attack):
-    """Chooses what each image gets next by what its own earlier trials have reached."""
-
-    @abstractmethod
-    def rounds(self, scene: Scene) -> Rounds: ...
-
-    @abstractmethod
-    def passes(self, classes: int, undefended: bool) -> tuple[float, float]:
-        """Forward and gradient passes for a typical image. Only time estimates use them."""
-
-    def stages(self, classes: int) -> list["Stage"]:
-        return [self]
-
-
-Stage = Stepper | WholeBatch | InRounds
+def unknown_norm(kind: type, norm: str) -> str:
+    known = " and ".join(norm_names())
+    return f"{kind.__name__} works in the norm {norm}, and only budgets in {known} can be checked"

@@ -1,27 +1,29 @@
-"""The fast gradient sign method (Goodfellow et al., 2015)."""
+"""The fast gradient sign method."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from robustvit.attacks.base import State, Stepper
-from robustvit.settings import PixelDistance
+from robustvit.attacks.base import ATTACKS, State, Stepper
+from robustvit.config.fields import PixelDistance
 
 
+@ATTACKS.register
 @dataclass(frozen=True, kw_only=True)
 class FGSM(Stepper):
+    """One step of the whole budget, along the sign of the gradient.
+
+    Goodfellow et al., 2015: https://arxiv.org/abs/1412.6572
+
+    Args:
+        eps: The L∞ budget, on the [0,1] pixel scale.
+    """
+
     name, title = "fgsm", "FGSM"
     starts_clean = returns_last = True
+    total_steps = iterations = 1
 
     eps: PixelDistance
-
-    @property
-    def last_age(self) -> int:
-        return 1
-
-    @property
-    def effort(self) -> int:
-        return 1
 
     def init(self, state: State, clean_logits: Tensor) -> State:
         return {"x": state["clean"]}

@@ -5,10 +5,12 @@ from torch import Tensor
 
 
 def logit_of(logits: Tensor, label: Tensor) -> Tensor:
+    """Each row's logit for its class in `label`."""
     return logits.gather(1, label[:, None])[:, 0]
 
 
 def without(logits: Tensor, label: Tensor) -> Tensor:
+    """The logits, with each row's class in `label` set to -inf."""
     return logits.scatter(1, label[:, None], -torch.inf)
 
 
@@ -22,11 +24,13 @@ def log_odds(logits: Tensor, label: Tensor) -> Tensor:
 
 
 def margin(logits: Tensor, label: Tensor) -> Tensor:
+    """How far the best wrong class is ahead of the true one. It is positive at a mistake."""
     return without(logits, label).amax(1) - logit_of(logits, label)
 
 
-def targeted_dlr(logits: Tensor, label: Tensor, rival: Tensor) -> Tensor:
-    lead = logit_of(logits, rival) - logit_of(logits, label)
+def targeted_dlr(logits: Tensor, label: Tensor, target: Tensor) -> Tensor:
+    """The difference of logits ratio, toward the class `target`. It needs four classes."""
+    lead = logit_of(logits, target) - logit_of(logits, label)
     if logits.shape[1] < 4:
         return lead
     top = logits.topk(4, dim=1).values

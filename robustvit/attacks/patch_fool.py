@@ -1,51 +1,59 @@
-"""Patch-Fool (Fu et al., 2022): rewrite one patch freely, and draw the model's attention to it."""
+"""Patch-Fool, an attack on one patch of a vision transformer."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from robustvit.attacks.base import Subject, WholeBatch
+from robustvit.attacks.base import ATTACKS, AttackedModel, WholeBatch
 from robustvit.attacks.losses import log_odds
 from robustvit.attacks.randomness import noise_like
-from robustvit.data.preprocessing import LARGEST_SMALL_IMAGE
-from robustvit.images import per_image
-from robustvit.threats.norms import NORMS
+from robustvit.config.fields import Count, NonNegative
+from robustvit.threats.patch import Patch
+from robustvit.utils.tensors import per_image
 
-CHOOSING_LAYER = 4  # of 12, from 0
+CHOOSING_LAYER = 4  # the block whose attention chooses the patch, counted from 0, in a ViT of 12
 
 
+@ATTACKS.register
 @dataclass(frozen=True, kw_only=True)
 class PatchFool(WholeBatch):
+    """Rewrites the patch that gets most attention, and draws more attention to it.
+
+    Fu et al., 2022: https://arxiv.org/abs/2203.08392
+
+    Args:
+        patch_size: The patch's side in pixels. `Patch` gives the default.
+        steps: The number of steps.
+        learning_rate: Adam's first learning rate.
+        attention_weight: The weight of the attention loss beside the classification loss.
+    """
+
     name, title, norm = "patch-fool", "Patch-Fool", "patch"
-    ball = NORMS["l2"]
+    threat: ClassVar[Patch]
     needs_reference = False
 
-    # By default a fourteenth of the side, as DeiT has, or a quarter for small images.
-    patch_size: int | None = None
-    steps: int = 250
+    patch_size: Count | None = None
+    steps: Count = 250
     # The authors' 0.22 is in normalised units, of which a pixel's range is about 4.4.
-    learning_rate: float = 0.05
-    attention_weight: float = 0.002
+    learning_rate: NonNegative = 0.05
+    attention_weight: NonNegative = 0.002
 
-    @property
-    def most_passes(self) -> int:
-        return self.steps
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "threat", Patch(self.patch_size))
 
-    def patch_of(self, size: Sequence[int]) -> tuple[int, int]:
-        """It depends on the image alone, so that all targets face the same budget."""
-        height, width = (
-            self.patch_size or max(s // (14 if s > LARGEST_SMALL_IMAGE else 4), 1) for s in size
+    def caveat(self, model: AttackedModel) -> str:
+        patch = self.threat.shape(model.input_size)
+        how = (
+            "its attention"
+            if model.has_attention(patch)
+            else "the gradient, as it has no attention"
         )
-        return height, width
+        return f"it rewrote {patch[0]}×{patch[1]} pixels for {model.name}, chosen by {how}"
 
-    def allows(self, x: Tensor, clean: Tensor) -> Tensor:
-        changed = _by_patch((x != clean).float(), self.patch_of(x.shape[2:])) > 0
-        return WholeBatch.allows(self, x, clean) & (changed.sum(1) <= 1)
-
-    def perturb(self, model: Subject, x: Tensor, label: Tensor, key: Tensor) -> Tensor:
-        size = self.patch_of(x.shape[2:])
+    def perturb(self, model: AttackedModel, x: Tensor, label: Tensor, key: Tensor) -> Tensor:
+        size = self.threat.shape(x.shape[2:])
         chosen = self._choose(model, x, label, size)
         mask = _mask(chosen, x, size)
         patch = ((noise_like(x, key, torch.zeros_like(key)) + 1) / 2).requires_grad_()
@@ -67,14 +75,16 @@ class PatchFool(WholeBatch):
             live = live[~wrong]
         return found
 
-    def _choose(self, model: Subject, x: Tensor, label: Tensor, size: tuple[int, int]) -> Tensor:
+    def _choose(
+        self, model: AttackedModel, x: Tensor, label: Tensor, size: tuple[int, int]
+    ) -> Tensor:
         """The patch that gets most attention or, without attention, has the largest gradient."""
         with torch.enable_grad():
             logits, received = model.with_attention(x := x.clone().requires_grad_(), size)
             if received:
                 return received[CHOOSING_LAYER * len(received) // 12].exp().mean(1).argmax(1)
             (gradient,) = torch.autograd.grad(log_odds(logits, label).sum(), x)
-        return _by_patch(gradient.abs(), size).argmax(1)
+        return self.threat.sum_by_patch(gradient.abs()).argmax(1)
 
     def _gradient(
         self, patch: Tensor, logits: Tensor, label: Tensor, received: list[Tensor], chosen: Tensor
@@ -94,11 +104,6 @@ class PatchFool(WholeBatch):
         return gradient + self.attention_weight * (
             toward - per_image(overlap.clamp(max=0)) * gradient
         )
-
-
-def _by_patch(values: Tensor, patch: tuple[int, int]) -> Tensor:
-    pooled = torch.nn.functional.avg_pool2d(values, patch, ceil_mode=True, divisor_override=1)
-    return pooled.sum(1).flatten(1)
 
 
 def _mask(chosen: Tensor, x: Tensor, patch: tuple[int, int]) -> Tensor:

@@ -5,16 +5,18 @@ gives the same numbers on every device.
 """
 
 import hashlib
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from robustvit.threats.norms import Norm
+from robustvit.threats.base import Norm
 
 _LOW_32 = 0xFFFFFFFF
 
 
 def key_of(*parts: object) -> int:
+    """A 63-bit seed from any values that have a stable repr."""
     hashed = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(hashed) >> 1
 
@@ -39,9 +41,14 @@ def noise_like(x: Tensor, key: Tensor, step: Tensor) -> Tensor:
     return (2 * uniform(key, step, x.shape[1:].numel()) - 1).view(x.shape)
 
 
-def random_start(state: dict[str, Tensor], ball: Norm, eps: float) -> Tensor:
+def random_start(state: dict[str, Tensor], threat: Norm, eps: float) -> Tensor:
     """A random point within `eps` of each clean image of an attack's `state`."""
-    clean, key, age = state["clean"], state["key"], state["age"]
-    return ball.random_point(
-        clean, eps, noise_like(clean, key, age), uniform(key, age + 1, 1)[:, 0]
+    clean, key, step = state["clean"], state["key"], state["step"]
+    return threat.random_point(
+        clean, eps, noise_like(clean, key, step), uniform(key, step + 1, 1)[:, 0]
     )
+
+
+def image_seeds(seed: int, names: Sequence[str], device: torch.device) -> Tensor:
+    """Each image's `key`. It depends on the image's name, and not on its place in a batch."""
+    return torch.tensor([key_of(seed, name) for name in names], device=device)

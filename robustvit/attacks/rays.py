@@ -1,49 +1,51 @@
-"""RayS (Chen and Gu, 2020, arXiv:2006.12792): an attack that needs only the model's decisions.
-
-It keeps a pattern of signs, and the shortest distance at which that pattern fools the model. Each
-query flips one run of the signs. If the image is still fooled at that distance, the flip stays and
-the distance is searched anew. The runs halve in length after each sweep.
-"""
+"""RayS, an attack that needs only the model's decisions."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from robustvit.attacks.base import AnyNorm, State, Stepper
-from robustvit.images import per_image, select
-from robustvit.settings import PixelDistance
+from robustvit.attacks.base import ATTACKS, AnyNorm, State, Stepper
+from robustvit.attacks.selection import select
+from robustvit.config.fields import Count, PixelDistance
+from robustvit.utils.tensors import per_image
 
 # As shares of the distance: how exactly it is searched, and the first try below it.
 TOLERANCE, FIRST_SHRINKING = 0.005, 0.02
 
 
+@ATTACKS.register
 @dataclass(frozen=True, kw_only=True)
 class RayS(AnyNorm, Stepper):
+    """Keeps a pattern of signs, and the shortest distance at which that pattern fools the model.
+
+    Each query flips one run of the signs. If the image is still fooled at that distance, the flip
+    stays and the distance is searched again. The runs halve in length after each sweep.
+
+    Chen and Gu, 2020: https://arxiv.org/abs/2006.12792
+
+    Args:
+        eps: The budget, on the [0,1] pixel scale.
+        norm: The norm in which the budget is measured.
+        queries: The number of times that it may run the model on an image.
+    """
+
     name, title = "rays", "RayS"
     uses_gradient = False
-    ends_at_success = leaves_ball = True
+    ends_at_success = queries_outside_budget = needs_fp32 = True
 
     eps: PixelDistance
-    queries: int = 10_000
+    queries: Count = 10_000
 
     @property
-    def needs_fp32(self) -> bool:
-        return True
-
-    @property
-    def last_age(self) -> int:
+    def total_steps(self) -> int:
         return self.queries - 1
-
-    @property
-    def effort(self) -> int:
-        return self.queries
 
     def loss(self, logits: Tensor, state: State) -> Tensor:
         return (logits.argmax(1) != state["label"]).float()
 
     def init(self, state: State, clean_logits: Tensor) -> State:
-        clean, zeros = state["clean"], torch.zeros_like(state["age"])
+        clean, zeros = state["clean"], torch.zeros_like(state["step"])
         signs, whole_range = torch.ones_like(clean), zeros + 1.0
         # Distances are the change of one pixel, which ranks patterns alike in every norm.
         return {
@@ -72,7 +74,7 @@ class RayS(AnyNorm, Stepper):
         shrinking = shrinking.clamp(min=FIRST_SHRINKING)
         shorter = torch.where(too_short > 0, (too_short + distance) / 2, distance * (1 - shrinking))
         is_searching = (fooled | was_searching) & (distance - too_short > TOLERANCE * distance)
-        budget = self.eps / self.ball.diameter(values)
+        budget = self.eps / self.threat.diameter(values)
         tried_distance = torch.where(is_searching, shorter, distance).clamp(min=budget)
 
         runs, run = state["runs"], state["run"]

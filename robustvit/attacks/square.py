@@ -1,52 +1,64 @@
-"""The L∞ Square attack (Andriushchenko et al., 2020): random search, with no gradients."""
+"""The L∞ Square attack."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
 
-from robustvit.attacks.base import State, Stepper
+from robustvit.attacks.base import ATTACKS, Attack, State, Stepper
 from robustvit.attacks.losses import log_odds, margin
 from robustvit.attacks.randomness import uniform
 from robustvit.attacks.rays import RayS
-from robustvit.images import select
-from robustvit.settings import PixelDistance
+from robustvit.attacks.selection import select
+from robustvit.config.fields import AnyCase, Count, NonNegative, PixelDistance
+from robustvit.threats.base import Norm
 
 # The window's area halves after each of these steps of a 10,000-query run.
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
 
+@ATTACKS.register
 @dataclass(frozen=True, kw_only=True)
 class Square(Stepper):
+    """Random search over square windows. It needs only the model's scores.
+
+    Andriushchenko et al., 2020: https://arxiv.org/abs/1912.00049
+
+    Args:
+        eps: The L∞ budget, on the [0,1] pixel scale.
+        queries: The number of times that it may run the model on an image.
+        score: The loss that it raises.
+        first_area: The first window's share of the image.
+        rescale_schedule: Whether the windows shrink in proportion to `queries`, or else as in a
+            run of 10,000.
+    """
+
     name, title = "square", "Square"
     uses_gradient = False
     ends_at_success = True
-    compares_with = "best_loss"
+    best_loss_key = "best_loss"
+    threat: ClassVar[Norm]
 
     eps: PixelDistance
-    queries: int = 5000
-    score: Literal["margin", "cross-entropy"] = "margin"
-    first_area: float = 0.8
+    queries: Count = 5000
+    score: AnyCase[Literal["margin", "cross-entropy"]] = "margin"
+    first_area: NonNegative = 0.8
     rescale_schedule: bool = True
 
     @property
-    def last_age(self) -> int:
-        return self.queries - 1  # the stripes are the first query
+    def total_steps(self) -> int:
+        return self.queries - 1  # the first point, vertical stripes, takes one query too
 
-    @property
-    def effort(self) -> int:
-        return self.queries
-
-    def without_scores(self) -> Stepper:
+    def for_label_only(self) -> Attack:
         return RayS(eps=self.eps, queries=self.queries)
 
     def init(self, state: State, clean_logits: Tensor) -> State:
         clean = state["clean"]
         rows, channels, _, width = clean.shape
-        draws = uniform(state["key"], state["age"], channels * width)
+        draws = uniform(state["key"], state["step"], channels * width)
         stripes = torch.where(draws < 0.5, -self.eps, self.eps).view(rows, channels, 1, width)
-        x = (clean + stripes / self.ball.diameter(clean.shape[1:].numel())).clamp(0, 1)
+        x = (clean + stripes / self.threat.diameter(clean.shape[1:].numel())).clamp(0, 1)
         return {"x": x, "best": x, "best_loss": clean.new_full((rows,), -torch.inf)}
 
     def loss(self, logits: Tensor, state: State) -> Tensor:
@@ -58,8 +70,8 @@ class Square(Stepper):
         best_loss = torch.maximum(loss, state["best_loss"])
 
         clean = state["clean"]
-        draws = uniform(state["key"], state["age"] + 1, 4)
-        window = self._window(clean, state["age"], draws[:, 0], draws[:, 1])
+        draws = uniform(state["key"], state["step"] + 1, 4)
+        window = self._window(clean, state["step"], draws[:, 0], draws[:, 1])
         patterns = 2 ** clean.shape[1]  # one sign a channel, as the bits of a number
         pattern = (draws[:, 2] * patterns).long()
         x = self._paint(best, clean, window, pattern)
@@ -69,15 +81,15 @@ class Square(Stepper):
         x = self._paint(best, clean, window, torch.where(unchanged, other, pattern))
         return {"x": x, "best": best, "best_loss": best_loss}
 
-    def side(self, age: Tensor, height: int, width: int) -> Tensor:
-        index = age * 10_000 // self.queries if self.rescale_schedule else age
+    def side(self, step: Tensor, height: int, width: int) -> Tensor:
+        index = step * 10_000 // self.queries if self.rescale_schedule else step
         halvings = torch.stack([index > step for step in HALVINGS]).sum(0)
         area = self.first_area * height * width * 0.5**halvings
         return area.sqrt().round().long().clamp(1, min(height, width))
 
-    def _window(self, clean: Tensor, age: Tensor, down: Tensor, across: Tensor) -> Tensor:
+    def _window(self, clean: Tensor, step: Tensor, down: Tensor, across: Tensor) -> Tensor:
         height, width = clean.shape[2:]
-        side = self.side(age, height, width)[:, None]
+        side = self.side(step, height, width)[:, None]
 
         def span(length: int, draw: Tensor) -> Tensor:
             start = (draw[:, None] * (length - side + 1)).long()

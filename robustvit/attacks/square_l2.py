@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from pyautoattack.square import SquareAttack
 from torch import Tensor
 
-from robustvit.attacks.base import Subject, WholeBatch
+from robustvit.attacks.base import AttackedModel, WholeBatch
 
 TILES_DOWN = 5
 
 
 @dataclass(frozen=True, kw_only=True)
 class SquareL2(WholeBatch):
-    """It draws one window for a whole batch."""
+    """The last stage of L2 AutoAttack. It draws one window for a whole batch."""
 
     norm = "l2"
     uses_gradient = needs_reference = False
@@ -22,20 +22,17 @@ class SquareL2(WholeBatch):
     eps: float
     queries: int
 
-    @property
-    def most_passes(self) -> int:
-        return self.queries
-
-    def perturb(self, model: Subject, x: Tensor, label: Tensor, key: Tensor) -> Tensor:
+    def perturb(self, model: AttackedModel, x: Tensor, label: Tensor, key: Tensor) -> Tensor:
         options = {"n_queries": self.queries, "resc_schedule": False, "seed": int(key[0]) % 2**32}
         square = SquareAttack(model, "L2", eps=self.eps, device=x.device, **options)
         return for_any_shape(square).perturb(x, label)
 
 
 def for_any_shape(square: SquareAttack) -> SquareAttack:
-    """Its first point is a grid of tiles, which overruns many shapes, 24×32 and 14×14 among them.
+    """Make pyautoattack's L2 Square work on images of any shape.
 
-    There it works on an image with up to four more rows, which the model is never shown.
+    Its first point is a grid of tiles, which overruns many shapes, such as 24×32 and 14×14. There
+    it is given an image with up to four more rows, which the model is never shown.
     """
 
     def run(x: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:

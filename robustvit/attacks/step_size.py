@@ -1,4 +1,4 @@
-"""The step that an attack takes when nobody states one."""
+"""The step size that an attack takes when the suite gives none."""
 
 USUAL_STEP = 2 / 255
 

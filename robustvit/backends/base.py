@@ -9,14 +9,22 @@ from torch import Tensor
 
 from robustvit.backends.profile import Profile
 from robustvit.models.shortcuts import Function
+from robustvit.utils.registry import Registry
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 MAX_BATCH = 512
+BACKENDS: Registry[type["Backend"]] = Registry("robustvit.backends")
 
 
+@BACKENDS.register
 class Backend:
-    """Runs a model exactly as it is written, in fp32. Subclasses compute the same, but faster."""
+    """Runs a model exactly as it is written, in fp32.
 
+    A subclass computes the same, but faster. Register it with `@BACKENDS.register`, and it is used
+    wherever its `priority` is highest and it agrees with this one.
+    """
+
+    name = "reference"
     # Batches that the scheduler keeps going at once, so that the device never waits for the host.
     lanes = 1
     # Whether a batch should keep its shape while some of its slots are idle.
@@ -30,6 +38,11 @@ class Backend:
     @property
     def is_reduced(self) -> bool:
         return self.precision != "fp32"
+
+    @classmethod
+    def priority(cls, device: torch.device, compile: bool) -> int:
+        """Above 0 if it is tuned for `device`. `compile` says that the run will be compiled."""
+        return 0
 
     @classmethod
     def fast_precision(cls, device: torch.device, training: bool = False) -> str:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robustvit.backends import onednn
-from robustvit.backends.base import Backend
+from robustvit.backends.base import BACKENDS, Backend
 from robustvit.backends.fusion import fused
 from robustvit.backends.layers import Layers, pair
 from robustvit.backends.profile import Profile
@@ -84,7 +84,7 @@ class PackedLayers(CpuLayers):
         if func is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
             func = Tensor.reshape
         x, y = args[0], func(*args, **(kwargs or {}))
-        if not self.profile.is_stock and y.data_ptr() != x.data_ptr():
+        if not self.profile.is_library_model and y.data_ptr() != x.data_ptr():
             self.copies += [(x, x._version), (y, y._version)]
         return y
 
@@ -132,8 +132,14 @@ class PackedLayers(CpuLayers):
         return super().conv2d(input, weight, bias, stride, padding, dilation, groups)
 
 
+@BACKENDS.register
 class TunedCpu(Backend):
+    name = "cpu"
     min_batch_flops = 6e7
+
+    @classmethod
+    def priority(cls, device: torch.device, compile: bool) -> int:
+        return 1 if device.type == "cpu" else 0
 
     @classmethod
     def fast_precision(cls, device: torch.device, training: bool = False) -> str:
@@ -160,7 +166,7 @@ class TunedCpu(Backend):
             return function(x)
         # A user's own code may not be safe in threads, so all cores share each of its tiles.
         threads = torch.get_num_threads()
-        threaded = profile.is_stock and profile.flops >= MIN_FLOPS_FOR_THREADS
+        threaded = profile.is_library_model and profile.flops >= MIN_FLOPS_FOR_THREADS
         cores, workers = (1, threads) if threaded else (max(threads, 2), 1)
         rows = max(TILE_BYTES_A_CORE * cores // profile.activation_bytes, cores // 2, 1)
         size = 1 << rows.bit_length() - 1

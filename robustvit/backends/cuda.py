@@ -10,7 +10,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from robustvit.backends.base import Backend
+from robustvit.backends.base import BACKENDS, Backend
 from robustvit.backends.layers import Layers
 from robustvit.backends.profile import Profile
 from robustvit.models.shortcuts import Function
@@ -47,9 +47,11 @@ def _record(step: Callable[[], None]) -> Any:
     return graph
 
 
+@BACKENDS.register
 class Cuda(Backend):
     """All but its graphs and pinned memory also runs on a CPU, where the tests count its work."""
 
+    name = "cuda"
     lanes = 2
     has_fixed_shapes = True
 
@@ -57,6 +59,11 @@ class Cuda(Backend):
         super().__init__(device, precision)
         self._on_gpu = self._can_record = device.type == "cuda"
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+    @classmethod
+    def priority(cls, device: torch.device, compile: bool) -> int:
+        # Compiled code needs this back end's fixed shapes, on any device.
+        return 2 if device.type == "cuda" or compile else 0
 
     @classmethod
     def fast_precision(cls, device: torch.device, training: bool = False) -> str:
@@ -70,7 +77,7 @@ class Cuda(Backend):
         layers = Layers(self.dtype, profile)
 
         def run(x: Tensor) -> Tensor:
-            if profile.is_stock:  # tensor cores convolve in this layout
+            if profile.is_library_model:  # tensor cores convolve in this layout
                 x = x.contiguous(memory_format=torch.channels_last)
             with self._autocast(), layers:
                 return network(x)

@@ -21,7 +21,7 @@ def fused(network: Function, dtype: torch.dtype, profile: Profile) -> Function:
         return replace(network, networks=[fused(each, dtype, profile) for each in network.networks])
     if isinstance(network, fx.GraphModule):
         return _with_fused_convolutions(network, dtype, profile)
-    if not isinstance(network, VitShortcut) or not profile.is_stock:
+    if not isinstance(network, VitShortcut) or not profile.is_library_model:
         return network
     is_short = network.vit.patch_embed.num_patches < MAX_KEYS_FOR_PLAIN_ATTENTION
     if is_short and network.whole_blocks and all(map(can_fuse, network.whole_blocks)):

@@ -66,7 +66,7 @@ class Layers(TorchFunctionMode):
         patches = patches.permute(0, 2, 4, 1, 3, 5).flatten(3)
         y = F.linear(patches, weight.flatten(1), bias).permute(0, 3, 1, 2)
         # A user's own code may count on torch's layout.
-        return y if self.profile and self.profile.is_stock else y.contiguous()
+        return y if self.profile and self.profile.is_library_model else y.contiguous()
 
     def attention(self, *arguments: Any, **options: Any) -> Tensor:
         return F.scaled_dot_product_attention(*arguments, **options)

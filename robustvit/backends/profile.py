@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from robustvit.models.shortcuts import is_stock
+from robustvit.models.shortcuts import is_library_model
 
 
 @dataclass(eq=False)
 class Profile:
     # Safe to run from several threads, and to record as a CUDA graph.
-    is_stock: bool
+    is_library_model: bool
     # The network's own tensors that a pass leaves alone. Any other weight is read anew each time.
     weights: dict[int, Tensor]
     activation_bytes: int
@@ -60,7 +60,7 @@ def profiling(network: nn.Module, image: Tensor) -> Iterator[Profile]:
     """Fills the profile in from the block, which runs `network` once on `image`."""
     weights = {id(weight): weight for weight in (*network.parameters(), *network.buffers())}
     # An attack keeps about eight tensors of an image's size.
-    profile = Profile(is_stock(network), weights, activation_bytes=8 * image.nbytes)
+    profile = Profile(is_library_model(network), weights, activation_bytes=8 * image.nbytes)
 
     def measure(module: nn.Module, inputs: object, output: object) -> None:
         is_layer = next(module.children(), None) is None

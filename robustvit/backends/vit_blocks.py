@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from robustvit.backends.onednn import Linear, product
-from robustvit.models.shortcuts import has_plain_attention
+from robustvit.models.timm_internals import has_plain_attention
 
 aten = torch.ops.aten
 # Past this many keys, the scores that plain products store outgrow the cache.

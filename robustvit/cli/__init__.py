@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,9 +16,9 @@ from robustvit import __version__
 from robustvit.cli.attack import attack
 from robustvit.cli.cache import cache
 from robustvit.cli.demo import demo
-from robustvit.cli.evaluate import evaluate
+from robustvit.cli.eval import evaluate
 from robustvit.cli.inspect import inspect
-from robustvit.cli.listing import listing
+from robustvit.cli.list import listing
 from robustvit.cli.report import report
 from robustvit.cli.segment import segment
 from robustvit.cli.sweep import sweep
@@ -36,8 +37,8 @@ def cli() -> None:
 
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from robustvit.devices import rank_and_world
-        from robustvit.progress import console
+        from robustvit.utils.cluster import rank_and_world
+        from robustvit.utils.progress import console
 
         if (
             record.levelno >= logging.WARNING
@@ -63,7 +64,7 @@ def launch() -> None:
         gc.freeze()
 
 
-def main(args: list[str] | None = None) -> None:
+def main(args: Sequence[str] | None = None) -> None:
     for name in ("stdout", "stderr"):  # a job's launcher may have closed them
         if getattr(sys, name) is None:
             setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115
@@ -85,7 +86,7 @@ def main(args: list[str] | None = None) -> None:
     except click.Abort:
         _fail("Interrupted. Run the same command again to continue.", 130)
     except (MemoryError, RuntimeError) as error:
-        from robustvit.devices import is_out_of_memory
+        from robustvit.utils.devices import is_out_of_memory
 
         if not is_out_of_memory(error):
             raise

@@ -50,9 +50,9 @@ from robustvit.cli import options
 @click.option("--dry-run", is_flag=True, help="Print the plan and an estimate of the time.")
 def attack(fail_under: float | None, **settings: Any) -> None:
     """Measure accuracy under a suite of attacks."""
-    from robustvit.devices import rank_and_world
-    from robustvit.evaluation.start import evaluate
-    from robustvit.report.terminal import print_summary
+    from robustvit.evaluation.evaluate import evaluate
+    from robustvit.reporting.terminal import print_summary
+    from robustvit.utils.cluster import rank_and_world
 
     summary = evaluate(progress=True, **settings)
     # Of several ranks, the last to finish has the whole table.

@@ -9,9 +9,9 @@ PAPER_SUITES = ("whitebox", "blackbox-query", "blackbox-transfer")
 @click.option("--out", type=Path, default="reports/demo", show_default=True, metavar="DIR")
 def demo(out: Path) -> None:
     """Train DeiT and Jigsaw-ViT on digits, attack both, and compare them. Needs no network."""
-    from robustvit.evaluation.start import evaluate
-    from robustvit.report.terminal import print_summary
-    from robustvit.training.start import train
+    from robustvit.evaluation.evaluate import evaluate
+    from robustvit.reporting.terminal import print_summary
+    from robustvit.training.train import train
 
     targets = [out / "deit.pt", out / "jigsaw.pt"]
     for path, jigsaw in zip(targets, (False, True), strict=True):

@@ -60,7 +60,7 @@ def attention(**settings: Any) -> None:
 def puzzle(**settings: Any) -> None:
     """Shuffle each image's patches, and have the jigsaw head put them back."""
     from robustvit.inspection.puzzle import inspect_puzzle
-    from robustvit.report.terminal import print_notes, print_table
+    from robustvit.reporting.terminal import print_notes, print_table
 
     result = inspect_puzzle(progress=True, **settings)
     print_table(result.table)

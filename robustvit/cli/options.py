@@ -92,8 +92,9 @@ class GateFailed(click.ClickException):
     exit_code = 3
 
 
-def apply_gate(summary: Any, least: float | None) -> None:
-    from robustvit.report.content import Content
+def apply_gate(summary: Any, minimum: float | None) -> None:
+    from robustvit.analysis.conclusions import Conclusions
+    from robustvit.analysis.gate import gate_failure
 
-    if least is not None and (reason := Content(summary).gate_failure(least)):
+    if minimum is not None and (reason := gate_failure(Conclusions(summary), minimum)):
         raise GateFailed(f"--fail-under: {reason}")

@@ -13,13 +13,13 @@ def report(
     folders: tuple[Path, ...], kind: str, groups: tuple[str, ...], fail_under: float | None
 ) -> None:
     """Print the report of one or more run folders."""
-    from robustvit.report.content import Content
-    from robustvit.report.formats import FORMATS
-    from robustvit.results.comparison import parse_groups
-    from robustvit.results.summary import Summary
+    from robustvit.analysis.comparison import parse_groups
+    from robustvit.analysis.conclusions import Conclusions
+    from robustvit.analysis.summary import Summary
+    from robustvit.reporting.formats import FORMATS
 
     summary = Summary(folders)
     if groups:
         summary.manifest["groups"] = parse_groups(list(groups), list(summary.manifest["asked"]))
-    click.echo(FORMATS[kind](Content(summary)), nl=False)
+    click.echo(FORMATS[kind](Conclusions(summary)), nl=False)
     options.apply_gate(summary, fail_under)

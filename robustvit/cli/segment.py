@@ -46,7 +46,7 @@ def train(**settings: Any) -> None:
 @click.option("--out", type=Path, default="reports/segmentation", show_default=True, metavar="DIR")
 def evaluate(**settings: Any) -> None:
     """Print pixel accuracy and mIoU for each target, and draw overlays."""
-    from robustvit.report.terminal import print_notes, print_table
+    from robustvit.reporting.terminal import print_notes, print_table
     from robustvit.segmentation.evaluation import evaluate_segmenters
 
     scores = evaluate_segmenters(progress=True, **settings)

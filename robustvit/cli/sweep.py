@@ -22,11 +22,11 @@ def _numbers(context: click.Context, option: click.Parameter, text: str) -> list
 @click.option("--out", type=Path, default="sweep", show_default=True, metavar="DIR")
 def sweep(etas: list[float], ratios: list[float], out: Path, **settings: Any) -> None:
     """Train a plain model and a grid of jigsaw models, and print one table."""
-    from robustvit.devices import rank_and_world
-    from robustvit.report.tables import Table
-    from robustvit.report.terminal import print_table
-    from robustvit.results.statistics import accuracy_text
+    from robustvit.analysis.statistics import accuracy_text
+    from robustvit.reporting.tables import Table
+    from robustvit.reporting.terminal import print_table
     from robustvit.training.sweep import sweep
+    from robustvit.utils.cluster import rank_and_world
 
     rows = sweep(etas, ratios, out, progress=True, **as_keywords(**settings))
     best = max(rows, key=lambda row: row["validation"])
@@ -34,7 +34,7 @@ def sweep(etas: list[float], ratios: list[float], out: Path, **settings: Any) ->
         [
             f"{row['eta']:g}",
             "–" if row["mask_ratio"] is None else f"{row['mask_ratio']:g}",
-            "* " * (row is best) + f"{row['validation']:.1f}",
+            ("* " if row is best else "") + f"{row['validation']:.1f}",
             accuracy_text(row["test_top1"], row["n"]),
             f"{row['test_top1'] - rows[0]['test_top1']:+.1f}",
         ]

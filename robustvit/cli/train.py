@@ -32,8 +32,9 @@ training_options = options.together(
 
 def as_keywords(fields: tuple[str, ...], **settings: Any) -> dict[str, Any]:
     """The options that were given, with each --set as a keyword of its own."""
-    from robustvit.settings import check_keys, parse_yaml
-    from robustvit.training.recipe import Recipe
+    from robustvit.config.parsing import check_keys, flat_fields
+    from robustvit.config.recipe import Recipe
+    from robustvit.config.yaml_files import parse_yaml
 
     changes = {}
     for field in fields:
@@ -41,7 +42,7 @@ def as_keywords(fields: tuple[str, ...], **settings: Any) -> dict[str, Any]:
         if not has_value:
             raise click.BadParameter(f"{field} is not FIELD=VALUE", param_hint="--set")
         changes[name.strip().replace("-", "_")] = parse_yaml(text, f"--set {name}")
-    check_keys(changes, Recipe.__dataclass_fields__, "--set")
+    check_keys(changes, flat_fields(Recipe), "--set")
     given = {key: value for key, value in settings.items() if value is not None}
     if twice := given.keys() & changes.keys():
         raise click.UsageError(f"{twice.pop()} is given both as an option and with --set")
@@ -60,6 +61,6 @@ def train(pretext: bool, **settings: Any) -> None:
     """Train DeiT, or with --jigsaw Jigsaw-ViT. The same command resumes a stopped run."""
     keywords = as_keywords(objective="pretext" if pretext else None, **settings)
 
-    from robustvit.training.start import train
+    from robustvit.training.train import train
 
     train(progress=True, **keywords)

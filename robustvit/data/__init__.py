@@ -1,1 +1,1 @@
-"""Sources of labelled images, label spaces and preprocessing."""
+"""Read images and their labels. `source.py` is the place to start reading."""

@@ -1,6 +1,7 @@
 """Read every image once before any work: to find the unreadable ones, and to know them again."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -14,11 +15,11 @@ from robustvit import __version__
 from robustvit.data.decoding import decode, stored_shape
 from robustvit.data.image_set import Images, ImageSet, Raw, Unreadable
 from robustvit.data.stream import each_image
-from robustvit.devices import rank_and_world
 from robustvit.errors import RobustvitError, some_of
-from robustvit.files import cache_folder, digest, write_text
+from robustvit.utils.cluster import rank_and_world
+from robustvit.utils.files import cache_folder, digest, write_text
 
-MOST_NAMED = 20
+MAX_NAMED = 20
 BLOCK = 256
 # An image's content hash, channels, height, width and, if asked for, pixel hash.
 Findings = tuple[int, ...]
@@ -77,10 +78,10 @@ def checked(
     if faults and (not skip_unreadable or len(faults) == len(images)):
         raise RobustvitError(
             f"{len(faults):,} of {len(images):,} images of {images.source} cannot be used: "
-            f"{some_of(faults.values(), MOST_NAMED)}. Mend or remove them, or add --skip-unreadable"
+            f"{some_of(faults.values(), MAX_NAMED)}. Fix or remove them, or add --skip-unreadable"
         )
     if faults:
-        names = some_of((images.names[at] for at in faults), MOST_NAMED)
+        names = some_of((images.names[at] for at in faults), MAX_NAMED)
         note = f"Left out: {len(faults):,} unreadable images ({names})."
         images = images.subset(set(range(len(images))) - faults.keys()).noting(note)
     table = np.array([row for row in found if not isinstance(row, Unreadable)], np.int64)
@@ -122,3 +123,12 @@ def identities(images: ImageSet) -> list[tuple[str, str, int]]:
 def fingerprint(images: ImageSet) -> str:
     """A hash of names, labels and contents."""
     return digest(images.names, images.labels, content_hashes(checked(images)).tolist())
+
+
+def usual_shape(images: ImageSet) -> tuple[int, ...]:
+    """The most channels that an image has, and the commonest height and width."""
+    shapes = images.shapes
+    if shapes is None:
+        shapes = np.array([stored_shape(images.read(at)) for at in range(len(images))])
+    sizes = Counter(map(tuple, shapes[:, 1:].tolist()))
+    return int(shapes[:, 0].max()), *sizes.most_common(1)[0][0]

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from robustvit.data.checking import content_hash, content_hashes
-from robustvit.data.folders import FileReader
-from robustvit.data.image_set import ImageSet
-from robustvit.data.parquet import PackedImages
+from robustvit.data.image_files import FileReader
+from robustvit.data.image_set import Images, ImageSet
+from robustvit.data.parquet_files import PackedImages
 
 # A larger training set is not read through, so its images are known only by their paths.
 MAX_IMAGES_HASHED = 100_000
@@ -85,7 +85,14 @@ def _union(parts: Iterable[np.ndarray]) -> np.ndarray:
     return np.unique(np.concatenate([NOTHING, *parts]))
 
 
+def with_stored_hashes(images: Images) -> Images:
+    """Hash them now, so that several comparisons read them only once."""
+    return replace(images, stored_hashes=_stored_hashes(images))
+
+
 def _stored_hashes(images: ImageSet) -> np.ndarray:
+    if images.stored_hashes is not None:
+        return images.stored_hashes
     if images.originals:
         return content_hashes(replace(images, reader=images.originals, hashes=None))
     if images.hashes is None and isinstance(images.reader, PackedImages):

@@ -9,8 +9,8 @@ from torch import Tensor
 from robustvit.data.image_set import Raw, Unreadable
 from robustvit.errors import first_line
 
-MOST_PIXELS = 80_000_000
-MOST_ASPECT_RATIO = 200
+MAX_PIXELS = 80_000_000
+MAX_ASPECT_RATIO = 200
 # Naming the formats keeps Pillow from handing a file to an outside program, as it does for EPS.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 SUFFIXES = {
@@ -37,17 +37,17 @@ def decode(raw: bytes | np.ndarray | Image.Image, name: str, draft: bool = False
         else:
             picture = Image.fromarray(raw) if isinstance(raw, np.ndarray) else raw
         width, height = picture.size
-        if width * height > MOST_PIXELS:
+        if width * height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        if max(width, height) > MOST_ASPECT_RATIO * min(width, height):
-            raise ValueError(f"one side is over {MOST_ASPECT_RATIO} times the other")
+        if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+            raise ValueError(f"one side is over {MAX_ASPECT_RATIO} times the other")
         if picture.mode == "I" and picture.format == "TIFF":
             raise ValueError("32-bit pixels have no known range")
         if draft:
             picture.draft(None, (1, 1))
         return _eight_bit(ImageOps.exif_transpose(picture))
     except Image.DecompressionBombError as error:
-        raise Unreadable(f"{name} is over the limit of {MOST_PIXELS:,} pixels") from error
+        raise Unreadable(f"{name} is over the limit of {MAX_PIXELS:,} pixels") from error
     except UnidentifiedImageError as error:
         raise Unreadable(f"{name} is not a readable image") from error
     except MemoryError:
@@ -56,16 +56,8 @@ def decode(raw: bytes | np.ndarray | Image.Image, name: str, draft: bool = False
         raise Unreadable(f"{name} is not a readable image ({first_line(error)})") from error
 
 
-def shape_of(raw: Raw, name: str) -> tuple[int, ...]:
-    """Channels, height and width."""
-    if isinstance(raw, Tensor):
-        return tuple(raw.shape)
-    picture = decode(raw, name)
-    return len(picture.getbands()), picture.height, picture.width
-
-
 def stored_shape(raw: Raw) -> tuple[int, int, int]:
-    """`shape_of` from the header alone. Zeros if that cannot be read."""
+    """Channels, height and width, from the header alone. Zeros if that cannot be read."""
     if isinstance(raw, Tensor):
         return raw.shape[0], raw.shape[1], raw.shape[2]
     if isinstance(raw, np.ndarray):
@@ -77,7 +69,8 @@ def stored_shape(raw: Raw) -> tuple[int, int, int]:
     except Exception:  # decoding names the fault
         return 0, 0, 0
     height, width = picture.size if is_turned else picture.size[::-1]
-    return 1 if picture.mode == "L" or picture.mode.startswith("I") else 3, height, width
+    is_grey = picture.mode == "L" and not picture.has_transparency_data
+    return 1 if is_grey or picture.mode.startswith("I") else 3, height, width
 
 
 def _eight_bit(picture: Image.Image) -> Image.Image:

@@ -1,4 +1,4 @@
-"""Work out what a path holds: its layout, its splits, and the table that labels each.
+"""Work out what a folder of images holds: its splits, and the table that labels each.
 
 Nothing here reads an image or assigns a label. What cannot be settled is a question to the user.
 """
@@ -6,18 +6,14 @@ Nothing here reads an image or assigns a label. What cannot be settled is a ques
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from robustvit.data.decoding import SUFFIXES
-from robustvit.data.folders import is_litter, list_images, subfolders
-from robustvit.data.label_file import is_workbook, read_labels
-from robustvit.data.published import find_layout
+from robustvit.data.image_files import is_system_file, list_images, subfolders
+from robustvit.data.labels.label_file import is_workbook, read_labels
 from robustvit.data.splits import (
     SPLIT_OF,
     named_splits,
-    parquet_files,
     split_folders,
     split_named_in,
 )
@@ -30,13 +26,11 @@ MAX_TABLES_TRIED = 10
 
 
 @dataclass(frozen=True)
-class Layout:
-    kind: Literal["image", "parquet", "published", "folders"]
+class FolderLayout:
     # Images are named by their paths within it.
     root: Path
     # By split.
-    files: dict[str, list[Path]] = field(default_factory=dict)
-    folders: dict[str, Path] = field(default_factory=dict)
+    folders: dict[str, Path]
 
     def training_folder(self) -> Path | None:
         """Its own, or the one beside it if the path itself is a `test` or `val` folder."""
@@ -58,25 +52,19 @@ class Folder:
     notes: tuple[str, ...] = ()
 
 
-def detect(root: Path, has_table: bool, reads_labels: bool) -> Layout:
+def detect_layout(root: Path, has_table: bool, reads_labels: bool) -> FolderLayout:
     """`has_table` says that the user has given one. Without `reads_labels`, none is looked for."""
-    if root.is_file() and root.suffix.lower() in SUFFIXES and not has_table:
-        return Layout("image", root)
-    if root.is_file() and root.suffix.lower() != ".parquet":
-        raise RobustvitError(f"--data {root} is neither a folder nor a Parquet file")
-    if files := parquet_files(root):
-        return Layout("parquet", root, files=files)
     if (root / EXPORT_INDEX).exists():
         root = _only_export(root)
-    if not has_table and find_layout(root):
-        return Layout("published", root)
     is_annotated = (root / "annotations").is_dir() and (root / "images").is_dir()
     if is_annotated and not (reads_labels and (has_table or _tables_in(root))):
         root /= "images"  # the annotations are no class, and no photographs
-    return Layout("folders", root, folders=split_folders(root, has_table))
+    return FolderLayout(root, split_folders(root, has_table))
 
 
-def detect_folder(layout: Layout, split: str, stated: Path | None, reads_labels: bool) -> Folder:
+def detect_folder(
+    layout: FolderLayout, split: str, stated: Path | None, reads_labels: bool
+) -> Folder:
     """`stated` is the table that the user has given."""
     folder, root = layout.folders[split], layout.root
     names, notes = list_images(folder, root)
@@ -95,8 +83,8 @@ def detect_folder(layout: Layout, split: str, stated: Path | None, reads_labels:
         table = _kaggle_table(folder, names[0]) or _table_above(folder, root, split)
     is_shared = table and table.parent != folder and split_named_in(table.stem) != split
     if table and is_shared and (twins.keys() - {"train"} if stated else twins):
-        rivals = [names[0], *(path.relative_to(root).as_posix() for path in twins.values())]
-        read_labels(table, rivals)  # raises unless its rows say which of them they mean
+        candidates = [names[0], *(path.relative_to(root).as_posix() for path in twins.values())]
+        read_labels(table, candidates)  # raises unless its rows say which of them they mean
     if table is None and not classes:
         notes += _likely_tables(folder, names)
     return Folder(folder, root, split, names, table, notes)
@@ -116,7 +104,7 @@ def _tables_in(folder: Path) -> list[Path]:
     return sorted(
         path
         for path in folder.iterdir()
-        if not is_litter(path.name)
+        if not is_system_file(path.name)
         and (path.suffix.lower() in (".csv", ".tsv") or path.name.lower() == "labels.txt")
     )
 
@@ -125,7 +113,9 @@ def _table_in(folder: Path, has_classes: bool) -> Path | None:
     # Beside class folders, a labels.txt usually lists the classes.
     tables = [t for t in _tables_in(folder) if not (has_classes and t.suffix.lower() == ".txt")]
     if not tables and not has_classes:  # reading a workbook says how to save it
-        tables = sorted(p for p in folder.iterdir() if is_workbook(p) and not is_litter(p.name))
+        tables = sorted(
+            p for p in folder.iterdir() if is_workbook(p) and not is_system_file(p.name)
+        )
     named = [path for path in tables if path.stem.lower() == "labels"]
     return _only(named or ([] if has_classes else tables))
 
@@ -169,5 +159,6 @@ def _likely_tables(folder: Path, names: Sequence[str]) -> tuple[str, ...]:
     )
     for path in list(nearby)[:MAX_TABLES_TRIED]:
         with suppress(OSError), path.open("rb") as stream:
-            found += [path.name] * (len(stem) > 3 and stem in stream.read(16 << 20))
-    return (f"{some_of(found)} names these images; --labels would use it.",) * bool(found)
+            if len(stem) > 3 and stem in stream.read(16 << 20):
+                found.append(path.name)
+    return (f"{some_of(found)} names these images; --labels would use it.",) if found else ()

@@ -4,14 +4,14 @@ import hashlib
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
 from robustvit.errors import RobustvitError
-from robustvit.facts import Fact, listed
+from robustvit.utils.facts import Fact, listed
 
 # An encoded file, 8-bit pixels (H×W or H×W×C), a picture, or C×H×W floats in [0,1].
 Raw = bytes | np.ndarray | Image.Image | Tensor
@@ -53,7 +53,10 @@ class ImageSet:
     thread_safe: bool = True
     # The files behind a Dataset's images, before its transforms.
     originals: Callable[[int], bytes] | None = field(default=None, repr=False)
+    # Each image's index for `reader`, if this is a subset.
     rows: np.ndarray | None = field(default=None, repr=False)
+    # The hashes of the stored files, once they have been compared with others.
+    stored_hashes: np.ndarray | None = field(default=None, repr=False)
     # Once all have been found readable: the hash of each image as it is stored, its channels,
     # height and width, and, if asked for, the hash of its pixels.
     hashes: np.ndarray | None = field(default=None, repr=False)
@@ -91,15 +94,9 @@ class ImageSet:
 
     def subset(self, indices: Iterable[int]) -> Self:
         chosen = np.array(sorted(indices), dtype=np.int64)
-        return replace(
-            self,
-            names=[self.names[index] for index in chosen],
-            targets=self.targets[chosen],
-            rows=chosen if self.rows is None else self.rows[chosen],
-            hashes=None if self.hashes is None else self.hashes[chosen],
-            shapes=None if self.shapes is None else self.shapes[chosen],
-            pixel_hashes=None if self.pixel_hashes is None else self.pixel_hashes[chosen],
-        )
+        changes: dict[str, Any] = {"names": [self.names[at] for at in chosen], "rows": chosen}
+        changes |= {k: v[chosen] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return replace(self, **changes)
 
     def without(self, unwanted: np.ndarray, what: str) -> Self:
         """Leave out the images that a mask marks, with a note that counts them as `what`."""

@@ -5,11 +5,11 @@ from collections.abc import Collection
 from itertools import islice
 from pathlib import Path
 
-from robustvit.data.folders import holds_more_images, is_litter, subfolders
+from robustvit.data.image_files import holds_more_images, is_system_file, subfolders
 from robustvit.errors import RobustvitError, some_of
-from robustvit.facts import Fact
+from robustvit.utils.facts import Fact
 
-MOST_FOLDERS_AMONG_SPLITS = 8
+MAX_FOLDERS_AMONG_SPLITS = 8
 KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
 SPLIT_OF = {
     **dict.fromkeys(("train", "training", "noisy_train"), "train"),
@@ -29,7 +29,7 @@ def split_folders(root: Path, has_table: bool) -> dict[str, Path]:
     if (root / KAGGLE_IMAGES).is_dir():
         root /= KAGGLE_IMAGES
     folders = subfolders(root)
-    # An unpacked archive is one folder with all the images inside it, perhaps beside some papers.
+    # An unpacked archive is one folder with all the images, perhaps beside some documents.
     filled = list(islice((folder for folder in folders if holds_more_images(folder, 0)), 2))
     is_wrapper = len(filled) == 1 and filled[0].name.lower() not in SPLIT_OF
     if (
@@ -54,15 +54,15 @@ def named_splits(root: Path, folders: list[Path], may_be_classes: bool = True) -
             found.setdefault(split, []).append(folder)
     # `test_set` is a split beside another one, but `test_tube` among many is a class.
     loose: dict[str, list[Path]] = {}
-    for folder in folders if len(folders) <= MOST_FOLDERS_AMONG_SPLITS else ():
+    for folder in folders if len(folders) <= MAX_FOLDERS_AMONG_SPLITS else ():
         if (split := split_named_in(folder.name)) and (not may_be_classes or subfolders(folder)):
             loose.setdefault(split, []).append(folder)
     found = loose | found if len(loose | found) > 1 else found
-    for split, rivals in found.items():
-        if len(rivals) > 1:
-            names = some_of(folder.name for folder in rivals)
+    for split, candidates in found.items():
+        if len(candidates) > 1:
+            names = some_of(folder.name for folder in candidates)
             raise RobustvitError(f"{names} of {root} could each be the {split} split; point at one")
-    return {split: rivals[0] for split, rivals in found.items()}
+    return {split: candidates[0] for split, candidates in found.items()}
 
 
 def parquet_files(root: Path) -> dict[str, list[Path]]:
@@ -71,10 +71,10 @@ def parquet_files(root: Path) -> dict[str, list[Path]]:
     folders = subfolders(root)
     by_split: dict[str, list[Path]] = {}
     # A hub snapshot keeps them one level down. Many folders are classes, not worth searching.
-    for folder in [root, *folders] if len(folders) <= MOST_FOLDERS_AMONG_SPLITS else [root]:
+    for folder in [root, *folders] if len(folders) <= MAX_FOLDERS_AMONG_SPLITS else [root]:
         for path in sorted(folder.glob("*.parquet")):
             split = split_named_in(path.relative_to(root).as_posix()) or "all"
-            if not is_litter(path.name):
+            if not is_system_file(path.name):
                 by_split.setdefault(split, []).append(path)
     for split, files in by_split.items():
         if len({path.parent for path in files}) > 1:

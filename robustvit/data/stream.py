@@ -10,14 +10,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from robustvit.config.preprocessing import Preprocessing
 from robustvit.data.image_set import ImageSet, Raw, Unreadable
-from robustvit.data.preprocessing import Preprocessing, as_floats
+from robustvit.data.transforms import as_floats, to_input
 from robustvit.data.workers import in_processes, workers_for
-from robustvit.devices import usable_cores
+from robustvit.utils.cluster import usable_cores
 
 T = TypeVar("T")
 # Threads repay their overhead only on images that take a while to decode.
-LEAST_BYTES_FOR_THREADS = 16_384
+MIN_BYTES_FOR_THREADS = 16_384
 # The first images, whose mean size decides that.
 SAMPLE = 8
 
@@ -39,7 +40,7 @@ def each_image(
         return raw if isinstance(raw, Unreadable) else _attempt(work, index, raw)
 
     yield from map(finish, indices[:SAMPLE])
-    are_large = sum(sizes) >= SAMPLE * LEAST_BYTES_FOR_THREADS
+    are_large = sum(sizes) >= SAMPLE * MIN_BYTES_FOR_THREADS
     if images.thread_safe and (workers := workers_for(len(indices), are_large)):
         yield from in_processes(finish, indices[SAMPLE:], workers)
         return
@@ -70,7 +71,7 @@ def _fitted(
     images: ImageSet, indices: np.ndarray, preprocessing: Preprocessing
 ) -> Iterator[tuple[int, np.ndarray | Unreadable]]:
     def fit(index: int, raw: Raw) -> np.ndarray:
-        return preprocessing.fitted(raw, images.names[index]).numpy()
+        return to_input(raw, images.names[index], preprocessing).numpy()
 
     return zip(indices.tolist(), each_image(images, fit, indices.tolist()), strict=True)
 

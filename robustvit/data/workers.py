@@ -9,8 +9,8 @@ from typing import TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from robustvit.devices import usable_cores
 from robustvit.errors import RobustvitError
+from robustvit.utils.cluster import usable_cores
 
 T = TypeVar("T")
 # With fewer, threads do as well: starting a process costs as much as decoding many images.

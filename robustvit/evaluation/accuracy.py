@@ -1,4 +1,4 @@
-"""Clean top-1 and top-5 for several models on several sets (the paper's Table 1)."""
+"""Clean top-1 and top-5 for several models on several data sets (the paper's Table 1)."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -6,20 +6,22 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from robustvit.data.image_set import ImageSet
-from robustvit.data.sources import Source
-from robustvit.devices import choose_device, measuring_on
-from robustvit.engine.borrowing import borrowed
-from robustvit.engine.runner import Runner
-from robustvit.engine.scoring import top1_and_top5
+import numpy as np
+
+from robustvit.backends.choice import choose_device
+from robustvit.config.options import EvaluationOptions
+from robustvit.config.parsing import parse
+from robustvit.data.source import DataSource
 from robustvit.errors import RobustvitError
-from robustvit.evaluation.assumptions import at_chance, better_reading
-from robustvit.evaluation.model_input import cropped, fitted_to_images
-from robustvit.evaluation.record import account, model_notes
-from robustvit.evaluation.subject import checked_sample, choose_images, overlap_notes
-from robustvit.models.description import describe
-from robustvit.models.loading import Model, load_all
-from robustvit.progress import Advance, progress_bar
+from robustvit.evaluation.inference.prepared_model import PreparedModel
+from robustvit.evaluation.inference.top_k import top1_and_top5
+from robustvit.evaluation.prepare.assumptions import doubts_about
+from robustvit.evaluation.prepare.descriptions import model_notes
+from robustvit.evaluation.prepare.images import Selection, overlap_notes, select_images
+from robustvit.evaluation.prepare.models import as_target, load_targets, prepared
+from robustvit.models.specs import ModelSpec
+from robustvit.utils.devices import measuring_on
+from robustvit.utils.progress import Advance, progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -35,53 +37,32 @@ class Accuracy:
 
 
 def clean_accuracies(
-    models: Sequence[Model],
-    sources: Sequence[Source],
-    *,
-    split: str | None = None,
-    limit: int | None = None,
-    skip_unreadable: bool = False,
-    restrict_classes: bool = False,
-    seed: int = 0,
-    crop_pct: float | None = None,
-    batch_size: int | None = None,
-    device: str | None = None,
-    progress: bool = False,
-    **description: Any,
+    models: Sequence[ModelSpec], data_sets: Sequence[Any], **keywords: Any
 ) -> Iterator[Accuracy]:
-    where = choose_device(device)
-    crop = {} if crop_pct is None else {"crop_pct": crop_pct}
-    loaded = load_all(models, describe(description))
-    targets = [cropped(found, given, crop) for found, given in zip(loaded, models, strict=True)]
-    available = [choose_images(source, split, targets) for source in sources]
-    sets = [
-        checked_sample(each, targets, split, limit, seed, skip_unreadable) for each in available
-    ]
-    for images in sets:
-        log.info("%s", images.account)
-    with progress_bar(len(targets) * sum(map(len, sets)), progress) as advance, measuring_on(where):
-        for target, (images, whole) in product(targets, zip(sets, available, strict=True)):
-            model = fitted_to_images(target, images)
-            with borrowed(model, where):
-                runner = Runner(model, where, batch_size)
-                if restrict_classes:
-                    runner.restrict_to(whole)
-                log.info("%s", account(runner, images))
-                if reason := better_reading(runner, images, whole):
-                    raise RobustvitError(reason)
-                yield _accuracy(runner, images, advance)
+    """Each model's accuracy on each data set. The keywords are those of `robustvit.evaluate`."""
+    options = parse(EvaluationOptions, keywords)
+    device, targets = choose_device(options.compute.device), load_targets(models, options)
+    sources = [DataSource(data, **vars(options.labelling)) for data in data_sets]
+    selections = [select_images(source, targets, options.images) for source in sources]
+    for selection in selections:
+        log.info("%s", selection.images.account)
+    total = len(targets) * sum(len(selection.images) for selection in selections)
+    with progress_bar(total, options.output.progress) as advance, measuring_on(device):
+        for (target, given), selection in product(zip(targets, models, strict=True), selections):
+            target = as_target(target, given, selection.images, options)
+            with prepared(target, selection, device, options) as model:
+                yield _accuracy(model, selection, advance)
 
 
-def _accuracy(runner: Runner, images: ImageSet, advance: Advance) -> Accuracy:
-    model, labels = runner.model, runner.labels(images)
-    assert labels is not None
-    top1, top5 = top1_and_top5(runner, images, labels, lambda count: advance(count, model.name))
-    doubts = [f"{reason}."] if (reason := at_chance(runner, images)) else []
-    return Accuracy(
-        model.name,
-        images.title,
-        len(images),
-        top1,
-        top5 if len(runner.classes) > 5 else None,
-        (*images.notes, *model_notes(runner, images), *overlap_notes(images, model), *doubts),
-    )
+def _accuracy(model: PreparedModel, selection: Selection, advance: Advance) -> Accuracy:
+    images = selection.images
+    chance, better = doubts_about(model, selection)
+    if better:
+        raise RobustvitError(better)
+    labels = np.asarray(model.classes.labels(images))
+    top1, top5 = top1_and_top5(model, images, labels, lambda count: advance(count, model.name))
+    notes = [*images.notes, *model_notes(model, images), *overlap_notes(images, model.classifier)]
+    if chance:
+        notes.append(f"{chance}.")
+    shown_top5 = top5 if len(model.classes) > 5 else None
+    return Accuracy(model.name, images.title, len(images), top1, shown_top5, tuple(notes))

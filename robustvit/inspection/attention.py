@@ -11,32 +11,40 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robustvit.attacks.randomness import key_of
+from robustvit.attacks.randomness import image_seeds
+from robustvit.backends.choice import choose_device
+from robustvit.config.fields import AnyCase, Count, as_list
+from robustvit.config.options import model_settings
+from robustvit.config.parsing import convert
 from robustvit.data.checking import checked
-from robustvit.data.decoding import shape_of
+from robustvit.data.decoding import stored_shape
 from robustvit.data.image_set import ImageSet
-from robustvit.data.label_spaces import readable_name
-from robustvit.data.sources import Source
-from robustvit.devices import choose_device, measuring_on, private_generators
-from robustvit.engine.borrowing import borrowed
-from robustvit.engine.rows import FAULTS, clean_pass, regrouped
-from robustvit.engine.runner import Runner
-from robustvit.engine.search import search
-from robustvit.engine.suite import Cell, read_suites
+from robustvit.data.labels.classes import readable_name
+from robustvit.data.source import DataSource
+from robustvit.data.transforms import as_floats, to_input
 from robustvit.errors import RobustvitError, suggestion
-from robustvit.evaluation.subject import choose_images
-from robustvit.files import replacing
-from robustvit.models.attention import class_attention, has_class_attention
+from robustvit.evaluation.inference.prepared_model import PreparedModel
+from robustvit.evaluation.plan.cells import Cell, read_suites
+from robustvit.evaluation.prepare.images import available_images
+from robustvit.evaluation.probe.eval_mode import eval_mode
+from robustvit.evaluation.schedule.attack_result import rebatched
+from robustvit.evaluation.schedule.clean_batch import clean_pass
+from robustvit.evaluation.schedule.search import search
+from robustvit.evaluation.verify.faults import FAULTS
 from robustvit.models.classifier import Classifier
-from robustvit.models.description import describe
-from robustvit.models.loading import Model, load_all
-from robustvit.report.sheet import Panel, check_count, draw_sheet
-from robustvit.settings import convert, several
+from robustvit.models.loading import load_all
+from robustvit.models.specs import ModelSpec
+from robustvit.models.timm_internals import class_attention, has_class_attention
+from robustvit.reporting.sheet import Panel, check_count, draw_sheet
+from robustvit.utils.devices import measuring_on, private_generators
+from robustvit.utils.files import atomic_write
 
 log = logging.getLogger(__name__)
 DIRECT_SUITES = ("whitebox", "blackbox-query", "fast", "autoattack", "patch")
 # Attention grows with the square of the number of patches.
-MOST_PATCHES = 64 * 64
+MAX_PATCHES = 64 * 64
+Heads = AnyCase[Literal["joined", "averaged", "apart"]]
+Colours = AnyCase[Literal["log", "linear"]]
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,7 @@ class View:
 
 
 def inspect_attention(
-    model: Model | Sequence[Model],
+    model: ModelSpec | Sequence[ModelSpec],
     data: Any = None,
     *,
     out: str | Path = "reports/attention",
@@ -66,16 +74,31 @@ def inspect_attention(
     skip_unreadable: bool = False,
     seed: int = 0,
     device: str | torch.device | None = None,
-    **description: Any,
+    **settings: Any,
 ) -> list[View]:
-    """Write attention.png and attention.npz. The keywords are the command's options."""
-    heads = convert(heads, Literal["joined", "averaged", "apart"], "--heads")
-    colours = convert(colours, Literal["log", "linear"], "--colours")
+    """Write attention.png and attention.npz, and return each model's clean and attacked maps.
+
+    Args:
+        model: A ViT or DeiT, given as for `evaluate`, or a list of them.
+        data: As for `evaluate`. Its labels are ignored.
+        out: The folder for the files.
+        heads: "joined" into one wide head, "averaged", or shown "apart".
+        colours: The scale of the maps, "log" or "linear".
+        attack: Also show the images under this attack or cell, such as "pgd" or "fgsm-4".
+        suite, eps: Where to find that attack, and another budget for it.
+        resolution: The input's side, if not the model's own.
+        split, limit, skip_unreadable, seed, device: As for `evaluate`.
+        settings: As for `load`.
+    """
+    heads = convert(heads, Heads, "--heads")
+    colours = convert(colours, Colours, "--colours")
     check_count(limit, "--limit")
     cell, where = _named_cell(attack, suite, eps), choose_device(device)
-    loaded = load_all(several(model), describe(description))
+    loaded = load_all(as_list(model), model_settings(**settings))
     targets = [_at_resolution(target, resolution) for target in loaded]
-    available = choose_images(Source(data, reads_labels=False), split, targets, needs_labels=False)
+    available = available_images(
+        DataSource(data, reads_labels=False), split, targets, needs_labels=False
+    )
     images = checked(available.sample(limit, seed), skip_unreadable)
     for note in images.notes:
         log.info("%s", note)
@@ -87,8 +110,8 @@ def inspect_attention(
         for target in (target.variant(crop) for target in targets):
             log.info("%s", target.account)
             x = _pixels(images, target, targets).to(where)
-            with borrowed(target, where):
-                views += _views(Runner(target, where), x, images, cell, heads, seed)
+            with eval_mode(target, where):
+                views += _views(PreparedModel(target, where), x, images, cell, heads, seed)
     _save(Path(out), views, images.names, heads, colours)
     return views
 
@@ -98,8 +121,10 @@ def _pixels(images: ImageSet, target: Classifier, everyone: Sequence[Classifier]
     sizes, rows = {other.preprocessing.size for other in everyone}, []
     for at, name in enumerate(images.names):
         raw, shape = images.read(at), target.preprocessing
-        is_whole = shape_of(raw, name)[1:] in sizes
-        rows.append((replace(shape, crop_pct=1.0) if is_whole else shape).pixels(raw, name))
+        is_whole = stored_shape(raw)[1:] in sizes
+        rows.append(
+            as_floats(to_input(raw, name, replace(shape, crop_pct=1.0) if is_whole else shape))
+        )
     return torch.stack(rows)
 
 
@@ -117,11 +142,13 @@ def _named_cell(name: str | None, suite: str | Path | None, eps: str | float | N
         raise RobustvitError(f"--attack {name} is unknown; {suggestion(name, names)}")
     if eps is None:
         return found[-1]
-    if (usual := found[-1].attack).bound is None:
+    if (usual := found[-1].attack).budget is None:
         raise RobustvitError(f"--eps changes nothing: {name} has no budget")
     rebudgeted = read_suites(suites, [eps]).direct
     return next(
-        c for c in rebudgeted if (c.attack.name, c.attack.effort) == (usual.name, usual.effort)
+        c
+        for c in rebudgeted
+        if (c.attack.name, c.attack.iterations) == (usual.name, usual.iterations)
     )
 
 
@@ -135,45 +162,47 @@ def _at_resolution(target: Classifier, side: int | None) -> Classifier:
     if side is None:
         return target
     patch = network.patch_embed.patch_size
-    side = convert(side, int, "--resolution")
-    if side < 1 or any(side % step for step in patch):
+    side = convert(side, Count, "--resolution")
+    if any(side % step for step in patch):
         raise RobustvitError(
             f"--resolution must be a multiple of {target.name}'s patch, {patch[0]}"
         )
-    if side * side > MOST_PATCHES * patch[0] * patch[1]:
-        raise RobustvitError(f"--resolution {side} is over the limit of {MOST_PATCHES:,} patches")
+    if side * side > MAX_PATCHES * patch[0] * patch[1]:
+        raise RobustvitError(f"--resolution {side} is over the limit of {MAX_PATCHES:,} patches")
     network = copy.deepcopy(network)
     network.set_input_size((side, side))  # resizes the positions bicubically, as DINO does
     return target.variant({"size": side}, network=network)
 
 
 def _views(
-    runner: Runner, x: Tensor, images: ImageSet, cell: Cell | None, heads: str, seed: int
+    model: PreparedModel, x: Tensor, images: ImageSet, cell: Cell | None, heads: str, seed: int
 ) -> list[View]:
-    model = runner.model
+    classifier = model.classifier
 
     def view(state: str, pixels: Tensor, remarks: Sequence[str]) -> View:
         with torch.no_grad():
-            parts = model.normalize(pixels).split(runner.batch_size)
-            maps = torch.cat([class_attention(model.network, p, heads == "joined") for p in parts])
+            parts = classifier.normalize(pixels).split(model.batch_size.images)
+            maps = torch.cat(
+                [class_attention(classifier.network, p, heads == "joined") for p in parts]
+            )
         maps = maps.mean(1, keepdim=True) if heads == "averaged" else maps
-        chances, classes = runner.verdicts(pixels).softmax(1).max(1)
+        chances, classes = model.logits(pixels).softmax(1).max(1)
         captions = [
-            f"{readable_name(runner.classes[at])}, {chance:.0%}{remark}"
+            f"{readable_name(model.classes.names[at])}, {chance:.0%}{remark}"
             for at, chance, remark in zip(classes.tolist(), chances.tolist(), remarks, strict=True)
         ]
-        return View(model.name, state, pixels.cpu().numpy(), maps.cpu().numpy(), captions)
+        return View(classifier.name, state, pixels.cpu().numpy(), maps.cpu().numpy(), captions)
 
     views = [view("clean", x, [""] * len(x))]
     if cell:
-        key = torch.tensor([key_of(seed, name) for name in images.names], device=x.device)
-        rows = clean_pass(runner, x, None, key, cell.attack.starts_clean)
+        key = image_seeds(seed, images.names, x.device)
+        batch = clean_pass(model, x, None, key, cell.attack.starts_clean)
         # As for transfer, the attack runs to its end instead of stopping at the first mistake.
-        (found,) = regrouped(search(cell.attack, runner, rows, transfer=True), len(x))
+        (found,) = rebatched(search(cell.attack, batch, to_the_end=True), len(x))
         found = found[found.row.argsort()]
         unchanged = (found.image == x).flatten(1).all(1).tolist()
         remarks = [
-            f" ({FAULTS[fault]})" if fault else " (no change found)" * same
+            f" ({FAULTS[fault]})" if fault else " (no change found)" if same else ""
             for fault, same in zip(found.fault.tolist(), unchanged, strict=True)
         ]
         views.append(view(cell.id, found.image, remarks))
@@ -193,7 +222,7 @@ def _save(out: Path, views: list[View], names: Sequence[str], heads: str, colour
     draw_sheet(out / "attention.png", titles, rows, legend)
     arrays: dict[str, Any] = {f"maps_{at}": view.maps for at, view in enumerate(views)}
     arrays |= {"targets": [v.target for v in views], "states": [v.state for v in views]}
-    with replacing(out / "attention.npz") as stream:
+    with atomic_write(out / "attention.npz") as stream:
         np.savez_compressed(stream, images=np.array(names), **arrays)
 
 

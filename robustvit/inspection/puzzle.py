@@ -9,23 +9,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robustvit.analysis.statistics import Estimate, about_intervals, estimate_text, mean_percent
 from robustvit.attacks.randomness import key_of
+from robustvit.backends.choice import choose_device
+from robustvit.config.options import model_settings
 from robustvit.data.checking import checked
 from robustvit.data.image_set import ImageSet
-from robustvit.data.sources import Source
+from robustvit.data.source import DataSource
 from robustvit.data.stream import chunks, load_pixels
-from robustvit.devices import choose_device, measuring_on, private_generators
 from robustvit.errors import RobustvitError
-from robustvit.evaluation.subject import choose_images, overlap_notes
-from robustvit.files import replacing, write_table, write_text
+from robustvit.evaluation.prepare.images import available_images, overlap_notes
 from robustvit.inspection.solver import Solved, Solver, rearranged
-from robustvit.models.description import describe
-from robustvit.models.opening import open_model
-from robustvit.progress import progress_bar
-from robustvit.report.formats import markdown_page
-from robustvit.report.sheet import Panel, check_count, draw_sheet
-from robustvit.report.tables import Table
-from robustvit.results.statistics import Estimate, about_intervals, estimate_text, mean_percent
+from robustvit.models.loading import load_checkpoint
+from robustvit.reporting.markdown import markdown_page
+from robustvit.reporting.sheet import Panel, check_count, draw_sheet
+from robustvit.reporting.tables import Table
+from robustvit.utils.devices import measuring_on, private_generators
+from robustvit.utils.files import atomic_write, write_table, write_text
+from robustvit.utils.progress import progress_bar
 
 log = logging.getLogger(__name__)
 BATCH_PIXELS = 16 * 224 * 224
@@ -94,19 +95,28 @@ def inspect_puzzle(
     seed: int = 0,
     device: str | torch.device | None = None,
     progress: bool = False,
-    **description: Any,
+    **settings: Any,
 ) -> PuzzleResult:
-    """Write puzzle.md, .csv and .png, and positions.csv and .png. Keywords are the options."""
+    """Have a jigsaw head place shuffled patches, write its report, and return the figures.
+
+    Args:
+        model: A checkpoint with a jigsaw head, or the name of one.
+        data: As for `evaluate`. Its labels are ignored.
+        out: The folder for the files.
+        show: How many images puzzle.png has.
+        split, limit, skip_unreadable, seed, device, progress: As for `evaluate`.
+        settings: As for `load`.
+    """
     check_count(show, "--show")
     if limit is not None and limit < 1:
         raise RobustvitError("--limit must be 1 or more")
     where, out = choose_device(device), Path(out)
     with private_generators(seed, where), measuring_on(where):
-        name, checkpoint = open_model(model, describe(description), refuses_unused=True)
+        name, checkpoint = load_checkpoint(model, model_settings(**settings), must_apply=True)
         solver = Solver(checkpoint, name).eval().to(where)
         log.info("%s", solver.model.account)
-        available = choose_images(
-            Source(data, reads_labels=False), split, [solver.model], needs_labels=False
+        available = available_images(
+            DataSource(data, reads_labels=False), split, [solver.model], needs_labels=False
         )
         images = checked(available.sample(limit, seed), skip_unreadable)
         orders = torch.stack([_shuffle(solver.branch.places, seed, n) for n in images.names])
@@ -189,7 +199,7 @@ def _draw_positions(path: Path, result: PuzzleResult) -> None:
         axes.text(column, row, f"{share:.0f}", ha="center", va="center", **style)  # type: ignore[arg-type]
     title = f"Patches placed, by true position; chance is {result.chance('placed'):.1f}%"
     axes.set(title=title, xticks=[], yticks=[])
-    with replacing(path) as stream:
+    with atomic_write(path) as stream:
         figure.savefig(stream, format="png", dpi=120)
 
 

@@ -8,11 +8,11 @@ from timm.models.resnet import BasicBlock
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
-from robustvit.data.preprocessing import Preprocessing
+from robustvit.config.parsing import check_keys
+from robustvit.config.preprocessing import Preprocessing
 from robustvit.errors import RobustvitError, first_line, suggestion
 from robustvit.models.nested import NestedPair
 from robustvit.models.segmenter import Segmenter
-from robustvit.settings import check_keys
 
 # A checkpoint chooses these and nothing else: timm has other options that open files.
 OPTIONS = (

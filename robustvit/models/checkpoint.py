@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from robustvit.config.preprocessing import Preprocessing
 from robustvit.data.copies import RECORD_KEYS
-from robustvit.data.preprocessing import Preprocessing
 from robustvit.errors import RobustvitError
-from robustvit.files import replacing
 from robustvit.models.architectures import Architecture
 from robustvit.models.classifier import Classifier
 from robustvit.models.weights import Weights, load_weights
+from robustvit.utils.files import atomic_write
 
 FORMAT_VERSION = 2
 
@@ -78,7 +78,7 @@ class Checkpoint:
             self.preprocessing,
             tuple(self.classes),
             name=path.name,
-            description=f"{self.architecture.name} {kind}" + ", EMA weights" * ema,
+            description=f"{self.architecture.name} {kind}" + (", EMA weights" if ema else ""),
             training_data=self.data,
             unfinished="resume" in self.training,
         )
@@ -96,5 +96,5 @@ def save_tensors(content: Mapping[str, Any], path: Path) -> None:
     # Through memory, because torch's own writer reports a full disk as an internal error.
     buffer = BytesIO()
     torch.save(dict(content), buffer)
-    with replacing(path) as stream:
+    with atomic_write(path) as stream:
         stream.write(buffer.getbuffer())

@@ -2,70 +2,60 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robustvit.data.label_spaces import Trainer
-from robustvit.data.preprocessing import Preprocessing
-from robustvit.facts import Fact, Origin, listed
-from robustvit.settings import build
+from robustvit.config.preprocessing import Preprocessing
+from robustvit.data.labels.classes import Framework
+from robustvit.utils.facts import Fact, Origin, listed
 
 
+@dataclass(eq=False, repr=False)
 class Classifier(nn.Module):
-    """Maps [0,1] images to logits. `classes` names the outputs, and is empty until known.
+    """Maps [0,1] images to logits."""
 
-    `origins` says how each setting is known, such as `size`, `mean` or `classes`, unless it was
-    read from the model itself. `trainer` is the program that numbered its unnamed classes.
-    """
+    network: nn.Module
+    preprocessing: Preprocessing
+    # The names of the outputs. Empty until they are known.
+    classes: tuple[str, ...] = ()
+    name: str = "model"
+    description: str = ""
+    # A checkpoint's `data` entry: where its images are, and which of them it has seen.
+    training_data: dict[str, Any] | None = None
+    # Of the source files of a model that is given as a function.
+    code_hash: str = ""
+    unfinished: bool = False
+    remarks: tuple[str, ...] = ()
+    # How each setting, such as `size` or `classes`, is known, unless it was read from the model.
+    origins: dict[str, Origin] = field(default_factory=dict)
+    # The program that numbered its classes, if they have no names.
+    framework: Framework | None = None
+    # Given as a module or a function, so that nothing is known of its input.
+    is_plain_module: bool = False
 
-    mean: Tensor
-    std: Tensor
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        module = super().__new__(cls)
+        nn.Module.__init__(module)  # before the dataclass assigns `network`
+        return module
 
-    def __init__(
-        self,
-        network: nn.Module,
-        preprocessing: Preprocessing,
-        classes: tuple[str, ...] = (),
-        *,
-        name: str = "model",
-        description: str = "",
-        training_data: dict[str, Any] | None = None,
-        code_hash: str = "",
-        unfinished: bool = False,
-        remarks: tuple[str, ...] = (),
-        origins: dict[str, Origin] | None = None,
-        trainer: Trainer | None = None,
-        is_plain_module: bool = False,
-    ) -> None:
-        super().__init__()
-        self.network = network
-        self.classes = classes
-        self.name = name
-        self.description = description
-        self.training_data = training_data
-        self.code_hash = code_hash
-        self.unfinished = unfinished
-        self.remarks = remarks
-        self.origins = origins or {}
-        self.trainer = trainer
-        # Given as a module or a function, so that nothing is known of its input.
-        self.is_plain_module = is_plain_module
+    def __post_init__(self) -> None:
         # Modules that the network calls without having registered them, once a pass has shown them.
         self.hidden_parts: list[nn.Module] = []
-        self.preprocessing = preprocessing
-        device = device_of(self.network)
-        for name, values in (("mean", preprocessing.mean), ("std", preprocessing.std)):
-            column = torch.tensor(values, device=device).view(-1, 1, 1)
-            self.register_buffer(name, column, persistent=False)
+        self.mean: Tensor
+        self.std: Tensor
+        for name in ("mean", "std"):
+            values = torch.tensor(getattr(self.preprocessing, name), device=device_of(self.network))
+            self.register_buffer(name, values.view(-1, 1, 1), persistent=False)
 
     @property
     def notes(self) -> list[str]:
-        return [f"The training of {self.name} is unfinished."] * self.unfinished + [*self.remarks]
+        unfinished = [f"The training of {self.name} is unfinished."] if self.unfinished else []
+        return [*unfinished, *self.remarks]
 
     @property
     def account(self) -> str:
@@ -98,21 +88,7 @@ class Classifier(nn.Module):
 
     def variant(self, preprocessing: dict[str, Any] | None = None, **changes: Any) -> "Classifier":
         """The same network under other settings. This one is left as it is."""
-        kept = (
-            "network",
-            "classes",
-            "name",
-            "description",
-            "training_data",
-            "code_hash",
-            "unfinished",
-            "remarks",
-            "origins",
-            "trainer",
-            "is_plain_module",
-        )
-        fields = {key: getattr(self, key) for key in kept} | changes
-        return Classifier(preprocessing=adjusted(self.preprocessing, preprocessing), **fields)
+        return replace(self, preprocessing=self.preprocessing.updated(preprocessing), **changes)
 
     def stating(self, settings: dict[str, Any], origin: Origin = "stated") -> "Classifier":
         """A variant with these fields of its preprocessing, which are known by `origin`."""
@@ -130,12 +106,6 @@ class Classifier(nn.Module):
 
 def with_origin(settings: Iterable[str], origin: Origin) -> dict[str, Origin]:
     return dict.fromkeys(settings, origin)
-
-
-def adjusted(preprocessing: Preprocessing, changes: dict[str, Any] | None) -> Preprocessing:
-    if not changes:
-        return preprocessing
-    return build(Preprocessing, asdict(preprocessing) | changes, "preprocessing")
 
 
 def device_of(module: nn.Module) -> torch.device:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustvit.data.preprocessing import Preprocessing
+from robustvit.config.preprocessing import Preprocessing
 from robustvit.errors import RobustvitError
 from robustvit.models.classifier import Classifier, resized
 

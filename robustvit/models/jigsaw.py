@@ -8,7 +8,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from robustvit.errors import RobustvitError
-from robustvit.models.shortcuts import features_of_patches
+from robustvit.models.timm_internals import add_positions, features_of_patches
 
 
 class JigsawBranch(nn.Module):
@@ -55,7 +55,7 @@ class JigsawBranch(nn.Module):
         patches = backbone.patch_embed(x)
         places = draws.argsort(1)[:, : self.kept]
         if self.with_positions:
-            tokens = backbone._pos_embed(patches)
+            tokens = add_positions(backbone, patches)
             class_token, pieces = tokens[:, :1], tokens[:, 1:]
         else:
             class_token, pieces = backbone.cls_token.expand(len(x), -1, -1), patches

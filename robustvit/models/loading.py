@@ -1,70 +1,61 @@
-"""Turn what the user typed as a target or surrogate into a Classifier."""
+"""Load the models that a user has named, from whichever source each belongs to."""
 
-import re
-from collections.abc import Callable, Collection, Sequence, Set
-from functools import partial, reduce
-from operator import or_
+import logging
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from robustvit.data.copies import KnownImages
-from robustvit.data.label_spaces import classes_for
-from robustvit.data.preprocessing import Preprocessing
-from robustvit.devices import private_generators
-from robustvit.errors import RobustvitError, first_line, some_of, suggestion
-from robustvit.imports import code_hash, import_object
-from robustvit.models.architectures import Architecture, timm_preprocessing
-from robustvit.models.classifier import Classifier, with_origin
-from robustvit.models.description import (
-    KEYS,
-    PREPROCESSING_KEYS,
-    Description,
-    class_names,
-    describe,
-    parse_model,
-    refuse_unused,
-)
-from robustvit.models.foreign import Foreign, open_checkpoint
-from robustvit.models.registry import Entry, file_of, named_models
+from robustvit.config.named_models import timm_name
+from robustvit.config.options import ModelSettings, model_settings
+from robustvit.config.preprocessing import PREPROCESSING_KEYS
+from robustvit.data.labels.classes import class_names
+from robustvit.errors import RobustvitError, some_of
+from robustvit.models.checkpoint import Checkpoint
+from robustvit.models.classifier import Classifier
+from robustvit.models.importers.imported import ImportedCheckpoint
+from robustvit.models.sources.base import find_source
+from robustvit.models.specs import ModelSpec, parse_model, refuse_unused
+from robustvit.utils.devices import private_generators
 
-Model = str | Path | nn.Module
-# A model, and the settings that apply to it.
-Opened = tuple[Classifier, Set[str]]
+log = logging.getLogger(__name__)
 
 
-def load(model: Model, **description: Any) -> Classifier:
-    """A module from [0,1] images to logits.
+def load(model: ModelSpec, **settings: Any) -> Classifier:
+    """Load a model as a module from [0,1] images to logits, in evaluation mode.
 
-    `model` is a checkpoint file, a name in checkpoints.yaml, `timm:NAME`,
-    `package.module:function` or a module. The keywords `arch`, `ema`, `weights_key`, `classes`,
-    `size`, `channels`, `mean` and `std` describe a model that does not describe itself.
+    Args:
+        model: A checkpoint file, a name from `robustvit list`, "timm:NAME",
+            "package.module:function", or an nn.Module, whose mode is left as it is.
+
+    Keyword Args:
+        arch: The architecture of a file that does not name it.
+        weights_key: Which of several networks in a file to take.
+        ema: Take a checkpoint's EMA weights.
+        classes: The names of the outputs, as a list or a file with one on each line.
+        size, channels: The input's height and width, and its number of channels.
+        mean, std: The normalisation that the network expects.
+        crop_pct, crop_mode, interpolation: How a picture is brought to the input's size.
     """
-    return load_all([model], describe(description))[0]
-
-
-def check_names(models: Sequence[Model]) -> None:
-    """A slip in the last name must not wait for the others to download."""
-    for model in models:
-        _opener(parse_model(model)[1])
+    return load_all([model], model_settings(**settings))[0]
 
 
 def load_all(
-    models: Sequence[Model], shared: Description, optional: Collection[str] = ()
+    models: Sequence[ModelSpec], shared: ModelSettings, optional: Collection[str] = ()
 ) -> list[Classifier]:
-    """Models under distinct names. A shared setting must serve one, unless it is `optional`."""
+    """Models under distinct names. A `shared` setting must apply to one or be `optional`."""
     if not models:
         raise RobustvitError("no model was given")
-    parsed = [parse_model(model) for model in models]
-    openers = [_opener(model) for _, model, _ in parsed]  # checks every name before any loads
+    specs = [parse_model(model) for model in models]
+    sources = [find_source(spec.model) for spec in specs]  # checks every name before any loads
     loaded, typed, unused = [], [], set(shared) - set(optional)
-    for (name, model, own), opener in zip(parsed, openers, strict=True):
+    for (name, model, own), source in zip(specs, sources, strict=True):
         with private_generators(0):  # building a network draws its first weights
-            found, takes = opener(shared | own)
-        refuse_unused(set(own) - takes, found.name)
-        unused -= takes
-        given = {key: value for key, value in (shared | own).items() if key in takes}
+            found, applying = source.load(shared | own)
+        refuse_unused(own.keys() - applying, found.name)
+        unused -= set(applying)
+        given = {key: value for key, value in (shared | own).items() if key in applying}
         if "classes" in given:
             origins = found.origins | {"classes": "stated"}
             found = found.variant(classes=class_names(given["classes"]), origins=origins)
@@ -77,6 +68,25 @@ def load_all(
     return loaded
 
 
+def load_checkpoint(
+    given: str | Path, shared: ModelSettings, must_apply: bool = False
+) -> tuple[str, Checkpoint]:
+    """A model's name and checkpoint. With `must_apply`, unused `shared` settings are refused."""
+    name, model, own = parse_model(given)
+    source = find_source(model)
+    name, found = name or source.title, source.checkpoint(shared | own)
+    if isinstance(found, ImportedCheckpoint):
+        log.info(
+            "%s", found.classifier(Path(name)).variant(name=name).account
+        )  # checks the weights
+        return name, found
+    refuse_unused(own.keys() | (shared.keys() if must_apply else set()), name)
+    arch = found.architecture.name
+    if not source.is_published and timm_name(shared.get("arch", arch)) != arch:
+        raise RobustvitError(f"{model} is a {arch}; leave out --arch")
+    return name, found
+
+
 def tell_apart(loaded: Sequence[Classifier], typed: Sequence[str | None]) -> None:
     """Rename namesakes to what was typed for them, or else by their position."""
     names = [model.name for model in loaded]
@@ -86,84 +96,3 @@ def tell_apart(loaded: Sequence[Classifier], typed: Sequence[str | None]) -> Non
     names = [model.name for model in loaded]
     if repeated := {name for name in names if names.count(name) > 1}:
         raise RobustvitError(f"{some_of(repeated)} is given twice; NAME=MODEL tells two apart")
-
-
-def _opener(model: Model) -> Callable[[Description], Opened]:
-    if isinstance(model, nn.Module):
-        return lambda _: _from_module(model, type(model).__name__, "a module in memory")
-    if not isinstance(model, str | Path):
-        raise RobustvitError(
-            f"a model is an nn.Module, a path or a name, not a {type(model).__name__}"
-        )
-    typed, models, path = str(model), named_models(), Path(model).expanduser()
-    if entry := models.get(typed):
-        return _from_entry(typed, entry)
-    if path.is_file():
-        return partial(_from_file, path)
-    if typed.startswith("timm:"):
-        return _from_entry(typed, Entry(timm=typed.removeprefix("timm:") or typed))
-    if re.fullmatch(r"[\w.]+:\w+", typed):
-        return partial(_from_function, typed, import_object(typed))
-    if path.is_dir():
-        raise RobustvitError(f"{typed} is a folder; name the checkpoint inside it")
-    if path.suffix or "/" in typed:
-        raise RobustvitError(f"{typed}: no such file")
-    raise RobustvitError(f"{typed} is neither a file nor a model; {suggestion(typed, models)}")
-
-
-def _from_entry(name: str, entry: Entry) -> Callable[[Description], Opened]:
-    if timm := entry.timm:
-        usual = timm_preprocessing(timm)
-        stated = entry.preprocessing
-        return lambda _: (_pretrained(timm, usual).stating(stated).variant(name=name), set())
-    path = file_of(name, entry)
-
-    def open_entry(description: Description) -> Opened:
-        ema = {"ema": True} if description.get("ema") else {}
-        found, takes = _from_file(path, ema | entry.preprocessing | entry.description)
-        refuse_unused(entry.description.keys() - takes, name)
-        return found.stating(entry.preprocessing).variant(name=name), {"ema"}
-
-    return open_entry
-
-
-def _from_module(module: nn.Module, name: str, description: str) -> Opened:
-    if isinstance(module, Classifier):
-        return module.variant(), set()
-    takes = PREPROCESSING_KEYS | {"classes"}
-    found = Classifier(module, Preprocessing(), name=name, description=description)
-    # A defence around a checkpoint does not make its training images new.
-    inner = [m.training_data for m in module.modules() if isinstance(m, Classifier)]
-    if records := list(filter(None, inner)):
-        known = reduce(or_, map(KnownImages.seen_in_training, records))
-        found.training_data = records[0] | known.as_record()
-    return found.variant(origins=with_origin(takes, "assumed"), is_plain_module=True), takes
-
-
-def _pretrained(name: str, preprocessing: Preprocessing) -> Classifier:
-    network = Architecture(name).build(pretrained=True)
-    full_name = ".".join(filter(None, map(network.pretrained_cfg.get, ("architecture", "tag"))))
-    if not network.num_classes:
-        raise RobustvitError(f"timm's {full_name} has no classification head")
-    classes = classes_for(network.num_classes)
-    return Classifier(network, preprocessing, classes, description=f"timm's {full_name}")
-
-
-def _from_file(path: Path, description: Description) -> Opened:
-    checkpoint = open_checkpoint(path, description)
-    found = checkpoint.classifier(path, bool(description.get("ema")))
-    return found, KEYS if isinstance(checkpoint, Foreign) else {"ema"}
-
-
-def _from_function(typed: str, function: Any, description: Description) -> Opened:
-    try:
-        network = function()
-    except Exception as error:  # the user's own code
-        raise RobustvitError(
-            f"{typed} raised {type(error).__name__}: {first_line(error)}"
-        ) from error
-    if not isinstance(network, nn.Module):
-        raise RobustvitError(f"{typed} returned a {type(network).__name__}, not an nn.Module")
-    found, takes = _from_module(network, typed, "a function")
-    code = code_hash(typed, [function, *map(type, network.modules())])
-    return found.variant(name=typed, code_hash=code), takes

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustvit.models.shortcuts import features
+from robustvit.models.timm_internals import features
 
 
 class NestedPair(nn.Module):

@@ -26,11 +26,10 @@ def load_weights(network: nn.Module, weights: Weights, source: object) -> None:
     faults["not finite"] = [key for key, value in weights.items() if not value.isfinite().all()]
     found = [f"{fault}: {some_of(keys, 3)}" for fault, keys in faults.items() if keys]
     if found:
-        is_foreign = 2 * len(faults["missing"]) > len(weights)
-        raise RobustvitError(
-            f"{source} does not fit its architecture. Tensors {'; '.join(found)}"
-            + ". A network with other names than timm's needs package.module:function" * is_foreign
-        )
+        problem = f"{source} does not fit its architecture. Tensors {'; '.join(found)}"
+        if 2 * len(faults["missing"]) > len(weights):
+            problem += ". A network with other names than timm's needs package.module:function"
+        raise RobustvitError(problem)
     network.load_state_dict(weights, strict=False)
 
 

@@ -13,20 +13,19 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from robustvit.data.checking import checked
-from robustvit.data.decoding import FORMATS, MOST_PIXELS, decode
-from robustvit.data.folders import FileReader, list_images, subfolders
+from robustvit.data.decoding import FORMATS, MAX_PIXELS, decode
+from robustvit.data.image_files import FileReader, list_images, subfolders
 from robustvit.data.image_set import ImageSet, Unreadable
-from robustvit.data.label_spaces import first_number, placeholders
+from robustvit.data.labels.classes import class_names, first_number, placeholders
 from robustvit.data.splits import named_splits
 from robustvit.errors import RobustvitError, first_line, some_of
-from robustvit.facts import Fact
-from robustvit.files import read_text
-from robustvit.models.description import class_names
+from robustvit.utils.facts import Fact
+from robustvit.utils.files import read_text
 
 IGNORED, ADE_CLASSES = 255, 150
 DECODING_FAULTS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 # The short side becomes one window, and every class has a logit for each pixel of the result.
-MOST_ASPECT_RATIO = 20
+MAX_ASPECT_RATIO = 20
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,8 @@ class AnnotatedImages(ImageSet):
         raw, name, base = self.read(index), self.names[index], self.label_base or 0
         assert isinstance(raw, bytes)
         picture = decode(raw, name)
-        if max(picture.size) > MOST_ASPECT_RATIO * min(picture.size):
-            raise Unreadable(f"one side of {name} is over {MOST_ASPECT_RATIO} times the other")
+        if max(picture.size) > MAX_ASPECT_RATIO * min(picture.size):
+            raise Unreadable(f"one side of {name} is over {MAX_ASPECT_RATIO} times the other")
         if (path := self.annotations.get(name)) is None:
             raise Unreadable(f"{name} has no annotation")
         try:
@@ -59,7 +58,7 @@ class AnnotatedImages(ImageSet):
 
 def _opened(path: Path) -> Image.Image:
     annotation = Image.open(path, formats=["PNG"])
-    if annotation.mode in ("L", "P", "I", "I;16") and math.prod(annotation.size) <= MOST_PIXELS:
+    if annotation.mode in ("L", "P", "I", "I;16") and math.prod(annotation.size) <= MAX_PIXELS:
         return annotation
     annotation.close()
     raise ValueError(f"it has {annotation.mode} pixels, not class numbers, or too many")

@@ -8,18 +8,18 @@ from torch import Tensor
 from torchvision import transforms
 from torchvision.transforms.functional import pil_to_tensor
 
-from robustvit.data.preprocessing import Preprocessing
+from robustvit.config.preprocessing import Preprocessing
+from robustvit.config.recipe import Recipe
 from robustvit.segmentation.annotated import IGNORED, AnnotatedImages
 from robustvit.segmentation.windows import scaled
-from robustvit.training.feed import Batch, Feed
-from robustvit.training.recipe import Recipe
+from robustvit.training.loader import Batch, BatchLoader
 
 SCALES, LONGEST_SIDE_IN_WINDOWS = (0.5, 2.0), 4
-MOST_OF_ONE_CLASS, CROP_TRIES = 0.75, 10
+MAX_SHARE_OF_ONE_CLASS, CROP_TRIES = 0.75, 10
 TINTS = {"brightness": 0.125, "contrast": 0.5, "saturation": 0.5, "hue": 0.1}
 
 
-class Crops(Feed):
+class Crops(BatchLoader):
     """A batch's `label` holds a class for each pixel."""
 
     images: AnnotatedImages
@@ -39,7 +39,7 @@ class Crops(Feed):
 
     def _crop(self, row: int, key: int) -> tuple[Tensor, Tensor]:
         (picture, truth), window = self.images.example(row), self.shape.size[0]
-        random, augments = np.random.default_rng(key), self.recipe.augment == "crop"
+        random, augments = np.random.default_rng(key), self.recipe.augmentation.augment == "crop"
         factor = window / min(picture.size)
         if augments:
             factor = min(factor, LONGEST_SIDE_IN_WINDOWS * window / max(picture.size))
@@ -51,14 +51,14 @@ class Crops(Feed):
             top, left = (int(random.integers(max(side - window, 0) + 1)) for side in truth.shape)
             part = truth[top : top + window, left : left + window]
             counts = np.bincount(part[part != IGNORED], minlength=1)
-            if counts.max() < MOST_OF_ONE_CLASS * counts.sum():
+            if counts.max() < MAX_SHARE_OF_ONE_CLASS * counts.sum():
                 break
         picture = picture.crop((left, top, left + part.shape[1], top + part.shape[0]))
         if augments:
             torch.default_generator.manual_seed(key)
             picture = self.tint(picture)
         x, label = pil_to_tensor(picture) / 255, torch.from_numpy(part)
-        if self.recipe.flip and random.random() < 0.5:
+        if self.recipe.augmentation.flip and random.random() < 0.5:
             x, label = x.flip(2), label.flip(1)
 
         # Padding is the mean colour, which is 0 once normalised.

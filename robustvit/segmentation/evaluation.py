@@ -7,24 +7,30 @@ import numpy as np
 import torch
 from PIL import Image
 
-from robustvit.data.label_spaces import is_placeholder
-from robustvit.data.sources import Source
+from robustvit.backends.choice import choose_device
+from robustvit.config.fields import as_list
+from robustvit.config.options import LabelOptions
+from robustvit.config.parsing import parse
+from robustvit.data.labels.classes import is_placeholder
+from robustvit.data.source import DataSource
 from robustvit.data.splits import choose_split, split_fact
-from robustvit.devices import choose_device, measuring_on, private_generators
 from robustvit.errors import RobustvitError, some_of
-from robustvit.evaluation.subject import overlap_notes, own_data, unseen
-from robustvit.files import as_folder_name, digest, replacing
+from robustvit.evaluation.prepare.images import (
+    overlap_notes,
+    training_data_of,
+    without_training_images,
+)
 from robustvit.models.classifier import Classifier
-from robustvit.models.loading import tell_apart
-from robustvit.models.opening import open_model
-from robustvit.progress import progress_bar
-from robustvit.report.sheet import check_count
+from robustvit.models.loading import load_checkpoint, tell_apart
+from robustvit.reporting.sheet import check_count
 from robustvit.segmentation.annotated import AnnotatedImages, open_annotated
 from robustvit.segmentation.metrics import pixel_counts
 from robustvit.segmentation.overlays import draw_overlays
 from robustvit.segmentation.scores import Scores
 from robustvit.segmentation.windows import predict
-from robustvit.settings import several
+from robustvit.utils.devices import measuring_on, private_generators
+from robustvit.utils.files import as_folder_name, atomic_write, digest
+from robustvit.utils.progress import progress_bar
 
 
 def evaluate_segmenters(
@@ -43,11 +49,22 @@ def evaluate_segmenters(
     device: str | torch.device | None = None,
     progress: bool = False,
 ) -> Scores:
-    """Write segmentation.md and .csv, classes.csv and overlays.png. Keywords are the options."""
+    """Score segmenters, and write segmentation.md and .csv, classes.csv and overlays.png.
+
+    Args:
+        model: A checkpoint from `train_segmenter`, or a list of them.
+        data: A folder in ADE20K's layout. By default, the checkpoint's own.
+        out: The folder for the files.
+        label_base: The number of the first class in the annotations, 0 or 1.
+        stride: The pixels from one window to the next. By default, a whole window.
+        show: How many images overlays.png has.
+        save_predictions: Also save each image's classes, numbered as in the annotations.
+        split, limit, skip_unreadable, seed, device, progress: As for `evaluate`.
+    """
     check_count(show, "--show")
     where, out = choose_device(device), Path(out)
     with private_generators(seed):
-        targets = _open_all(several(model))
+        targets = _open_all(as_list(model))
     if stride is not None and not 1 <= stride <= min(t.preprocessing.size[0] for t in targets):
         raise RobustvitError("--stride is from 1 to the window's side, or pixels would be missed")
     images = _choose(data, label_base, split, targets).sample(limit, seed).checked(skip_unreadable)
@@ -71,7 +88,7 @@ def evaluate_segmenters(
                     shown[at].append(predicted)
                 if folder:
                     path = folder / Path(name).with_suffix(".png")
-                    with replacing(path) as stream:  # numbered as the annotations are
+                    with atomic_write(path) as stream:  # numbered as the annotations are
                         Image.fromarray(predicted + (images.label_base or 0)).save(stream, "PNG")
                 advance(1, target.name)
             target.cpu()
@@ -97,7 +114,7 @@ def _predictions_folder(out: Path, target: Classifier, stride: int | None) -> Pa
 
 
 def _open_all(models: Sequence[str | Path]) -> list[Classifier]:
-    opened, targets = [open_model(model, {}) for model in models], []
+    opened, targets = [load_checkpoint(model, {}) for model in models], []
     if not opened:
         raise RobustvitError("no model was given")
     for name, checkpoint in opened:
@@ -114,13 +131,14 @@ def _choose(
     split: str | None,
     targets: Sequence[Classifier],
 ) -> AnnotatedImages:
-    source = own_data(targets) if data is None else Source(data)
+    label_base = parse(LabelOptions, {"label_base": label_base}).label_base
+    source = training_data_of(targets) if data is None else DataSource(data)
     splits = open_annotated(source.data, source.label_base if label_base is None else label_base)
     images = splits[choose_split(splits, split, source.data)]
     images = images.knowing(split_fact(images.split, split, len(splits)))
     if split or images.split == "train":
         return images
-    return unseen(images, source, targets, splits.get("train"))
+    return without_training_images(images, source, targets, splits.get("train"))
 
 
 def _check_classes(target: Classifier, images: AnnotatedImages) -> None:

@@ -9,7 +9,7 @@ from robustvit.data.image_set import ImageSet
 from robustvit.segmentation.annotated import IGNORED, AnnotatedImages
 from robustvit.segmentation.metrics import mean_iou, pixel_accuracy, pixel_counts
 from robustvit.segmentation.windows import predict
-from robustvit.training.feed import Batch
+from robustvit.training.loader import Batch
 from robustvit.training.objectives.base import Measures, Objective
 from robustvit.training.ranks import Ranks
 
@@ -23,7 +23,7 @@ class Segmentation(Objective):
             batch.label.long(),
             ignore_index=IGNORED,
             reduction="none",
-            label_smoothing=self.recipe.smoothing,
+            label_smoothing=self.recipe.loss.smoothing,
         )
         # Each image weighs the same, so that ranks and micro-batches change nothing.
         loss = (each.sum((1, 2)) / (batch.label != IGNORED).sum((1, 2)).clamp(min=1)).mean()

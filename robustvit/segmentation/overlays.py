@@ -8,11 +8,11 @@ import numpy as np
 from PIL import Image, ImageColor
 from scipy.ndimage import distance_transform_edt
 
-from robustvit.report.sheet import Panel, draw_sheet
+from robustvit.reporting.sheet import Panel, draw_sheet
 from robustvit.segmentation.annotated import IGNORED, AnnotatedImages
 from robustvit.segmentation.metrics import pixel_accuracy, pixel_counts
 
-LONGEST_SIDE, OPACITY, LEAST_SHARE_FOR_A_NAME = 512, 0.6, 0.01
+LONGEST_SIDE, OPACITY, MIN_SHARE_FOR_A_NAME = 512, 0.6, 0.01
 # Well apart, for the largest classes of a row. The rest are grey.
 COLOURS = (
     *("#e6194b", "#4363d8", "#3cb44b", "#ffe119", "#911eb4", "#f58231", "#42d4f4", "#f032e6"),
@@ -57,7 +57,7 @@ def _overlay(
     found = np.asarray(Image.fromarray(found).resize((width, height), Image.Resampling.NEAREST))
     words, is_free = [], np.ones(found.shape, dtype=bool)
     for number, count in zip(*np.unique(found, return_counts=True), strict=True):
-        if number != IGNORED and count >= LEAST_SHARE_FOR_A_NAME * found.size:
+        if number != IGNORED and count >= MIN_SHARE_FOR_A_NAME * found.size:
             depth = distance_transform_edt(np.pad(found == number, 1))[1:-1, 1:-1] * is_free
             row, column = map(int, np.unravel_index(depth.argmax(), depth.shape))
             if not depth.any():

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from robustvit.files import as_spreadsheet_text, write_table, write_text
-from robustvit.report.formats import markdown_page
-from robustvit.report.tables import Table
-from robustvit.results.statistics import Estimate, about_intervals, estimate_text, jackknife
+from robustvit.analysis.statistics import Estimate, about_intervals, estimate_text, jackknife
+from robustvit.reporting.markdown import markdown_page
+from robustvit.reporting.tables import Table
 from robustvit.segmentation.metrics import class_iou, mean_iou, pixel_accuracy
+from robustvit.utils.files import write_table, write_text
 
 MEASURES = {"pixel_accuracy": pixel_accuracy, "mean_iou": mean_iou}
 
@@ -51,14 +51,14 @@ class Scores:
     def write(self, out: Path, method: list[str], label_base: int) -> None:
         rows, by_class = [], []
         for target, counts in zip(self.targets, self.counts.sum(1), strict=True):
-            name = {"target": as_spreadsheet_text(target)}
+            name = {"target": target}
             row: dict[str, object] = {**name, "n": self.counts.shape[1]}
             for measure in MEASURES:
                 columns = (measure, f"{measure}_ci_low", f"{measure}_ci_high")
                 row |= zip(columns, self.figure(target, measure), strict=True)
             rows.append(row)
             by_class += [
-                {**name, "number": at + label_base, "class": as_spreadsheet_text(self.classes[at])}
+                {**name, "number": at + label_base, "class": self.classes[at]}
                 | {"pixels": counts[2, at], "iou": iou}
                 for at, iou in enumerate(class_iou(counts).tolist())
             ]

@@ -5,33 +5,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from robustvit.config.options import LabelOptions, model_settings, split_training_keywords
+from robustvit.config.parsing import flat_fields, flat_values, parse
+from robustvit.config.recipe import Needs, Recipe, read_recipe
 from robustvit.data.checking import content_hash
-from robustvit.data.sources import Source
+from robustvit.data.source import DataSource
 from robustvit.errors import RobustvitError, some_of
-from robustvit.files import digest
 from robustvit.models.checkpoint import Checkpoint
-from robustvit.models.classifier import Classifier, adjusted
-from robustvit.models.description import describe
+from robustvit.models.classifier import Classifier
 from robustvit.models.weights import load_weights
 from robustvit.segmentation.annotated import AnnotatedImages, open_annotated
 from robustvit.segmentation.crops import Crops
 from robustvit.segmentation.objective import Segmentation
-from robustvit.training.donors import open_donor, pretrained_name, with_resized_positions
-from robustvit.training.fitting import Plan, fit, split_settings
-from robustvit.training.networks import Start, check_patches_fit
-from robustvit.training.recipe import Recipe, read_recipe
+from robustvit.training.fit import TrainingSetup, fit
+from robustvit.training.initial_model import InitialModel, check_patches_fit
+from robustvit.training.pretrained import open_pretrained, pretrained_name, with_resized_positions
 from robustvit.training.splits import TrainingData, with_held_out
+from robustvit.utils.files import digest
 
 log = logging.getLogger(__name__)
 # Less than a classifier holds out, because each image is scored whole after every epoch.
-MOST_HELD_OUT = 400
-MOST_OVERFITTED = 8
-FOR_CLASSIFIERS = (
-    *("crop_pct", "grid", "embed_dim", "depth", "num_heads", "mlp_ratio", "positions"),
-    *("weight_init", "jigsaw", "eta", "mask_ratio", "jigsaw_positions", "adversarial_steps"),
-    *("forget_rate", "ema_decay", "smallest_crop", "rand_augment", "erasing", "mixup", "cutmix"),
-    "balance_classes",
-)
+MAX_HELD_OUT = 400
+MAX_OVERFITTED = 8
 
 
 @dataclass(frozen=True)
@@ -58,77 +53,98 @@ def train_segmenter(
     label_base: int | None = None,
     overfit: bool = False,
     skip_unreadable: bool = False,
-    seed: int = 0,
-    **settings: Any,
+    **keywords: Any,
 ) -> Checkpoint:
-    """Train Segmenter on `init`, or go on with the run in `out`. Keywords are as for `train`."""
-    options, overrides = split_settings(settings)
+    """Train Segmenter, or go on with the run in `out`, and return the finished checkpoint.
+
+    Args:
+        data: A folder in ADE20K's layout.
+        init: The encoder: a ViT's checkpoint or name. By default, pretrained DeiT-S.
+        label_base: The number of the first class in the annotations, 0 or 1.
+        overfit: Train and score on the same 8 images, to check a set-up.
+        recipe, out, skip_unreadable, keywords: As for `train`.
+    """
+    options, overrides = split_training_keywords(keywords)
     chosen = read_recipe(recipe, overrides)
     _refuse_ignored(chosen, recipe, bool(init))
-    splits = _divided(Source(data, label_base=label_base, named=False), overfit, skip_unreadable)
+    label_base = parse(LabelOptions, {"label_base": label_base}).label_base
+    splits = _divided(
+        DataSource(data, label_base=label_base, named=False), overfit, skip_unreadable
+    )
 
-    def plan() -> Plan:
-        given = init or pretrained_name(chosen.arch)
-        donor = open_donor(given, describe({"arch": overrides.get("arch")}))
-        start = _start(donor, str(given), chosen, splits.train.classes)
-        crops = Crops(splits.train, start.model.preprocessing, chosen, seed)
-        known = splits.inheriting(start.ancestry)
-        return Plan(recipe, start, Segmentation(start, chosen), known, lambda: crops, True)
+    def set_up() -> TrainingSetup:
+        given = init or pretrained_name(chosen.model.arch)
+        pretrained = open_pretrained(given, model_settings(arch=overrides.get("arch")))
+        initial = _start(pretrained, str(given), chosen, splits.train.classes)
+        crops = Crops(splits.train, initial.model.preprocessing, chosen, options.seed)
+        known = splits.inheriting(initial.ancestry)
+        return TrainingSetup(
+            recipe, initial, Segmentation(initial, chosen), known, lambda: crops, True
+        )
 
-    checkpoint = fit(plan, Path(out), seed, **options)
+    checkpoint = fit(set_up, Path(out), options)
     if overfit:
         log.info("Those are its training images: this checks the code, and is no benchmark.")
     return checkpoint
 
 
 def _refuse_ignored(recipe: Recipe, name: object, has_init: bool) -> None:
-    if recipe.objective != "segmentation":
+    if recipe.loss.objective != "segmentation":
         raise RobustvitError(f"{name} is no segmentation recipe; give yours `base: segmenter`")
-    if not (has_init or recipe.pretrained):
+    if not (has_init or recipe.model.pretrained):
         raise RobustvitError("Segmenter starts from a trained ViT; give --init")
-    changed = [key for key in FOR_CLASSIFIERS if getattr(recipe, key) != getattr(Recipe, key)]
-    if changed := changed + ["augment: shift"] * (recipe.augment == "shift"):
+    values, defaults = flat_values(recipe), flat_fields(Recipe)
+    changed = [key for key in Needs.CLASSIFIER.fields if values[key] != defaults[key].default]
+    if recipe.augmentation.augment == "shift":
+        changed.append("augment: shift")
+    if changed:
         raise RobustvitError(f"{some_of(changed)} would have no effect on segmentation")
 
 
-def _divided(source: Source, overfit: bool, skip_unreadable: bool) -> SegmentationData:
+def _divided(source: DataSource, overfit: bool, skip_unreadable: bool) -> SegmentationData:
     splits = open_annotated(source.data, source.label_base)
     train = splits.get("train") or splits.get("all")
     if overfit:
         train = (
             (train or next(iter(splits.values())))
-            .sample(MOST_OVERFITTED, 0)
+            .sample(MAX_OVERFITTED, 0)
             .checked(skip_unreadable)
         )
         return SegmentationData(train, train, train, source, source)
     if train is None:
         raise RobustvitError(f"{source.data} has no training split")
     held = [splits[name] for name in ("test", "val") if name in splits]
-    parts = with_held_out(train, held, MOST_HELD_OUT)
+    parts = with_held_out(train, held, MAX_HELD_OUT)
     train, validation, test = (images.checked(skip_unreadable) for images in parts)
     return SegmentationData(train, validation, test, source, source).without_copies()
 
 
-def _start(donor: Checkpoint, name: str, recipe: Recipe, classes: tuple[str, ...]) -> Start:
-    if donor.architecture.family != "vit":
+def _start(
+    pretrained: Checkpoint, name: str, recipe: Recipe, classes: tuple[str, ...]
+) -> InitialModel:
+    if pretrained.architecture.family != "vit":
         raise RobustvitError(
-            f"Segmenter needs a ViT or DeiT, and {name} is {donor.architecture.name}"
+            f"Segmenter needs a ViT or DeiT, and {name} is {pretrained.architecture.name}"
         )
-    window = recipe.input_size or min(donor.preprocessing.size)
-    shape = adjusted(
-        donor.preprocessing, {"size": window, "crop_pct": 1, "interpolation": "bilinear"}
+    window = recipe.model.input_size or min(pretrained.preprocessing.size)
+    shape = pretrained.preprocessing.updated(
+        {"size": window, "crop_pct": 1, "interpolation": "bilinear"}
     )
     options = {
         "num_classes": len(classes),
         "img_size": shape.size,
-        "drop_path_rate": recipe.drop_path,
+        "drop_path_rate": recipe.model.drop_path,
     }
     architecture = replace(
-        donor.architecture, options=donor.architecture.options | options, segmenter=True
+        pretrained.architecture, options=pretrained.architecture.options | options, segmenter=True
     )
     network = architecture.build()
     check_patches_fit(network.encoder, shape)
-    weights = {k: v for k, v in donor.model.items() if not k.startswith(("head.", "head_dist."))}
-    weights = with_resized_positions(weights, network.encoder, donor, "bilinear")
+    weights = {
+        k: v for k, v in pretrained.model.items() if not k.startswith(("head.", "head_dist."))
+    }
+    weights = with_resized_positions(weights, network.encoder, pretrained, "bilinear")
     load_weights(network.encoder, weights, name)
-    return Start(Classifier(network, shape, classes), architecture, [None], (donor.data,))
+    return InitialModel(
+        Classifier(network, shape, classes), architecture, [None], (pretrained.data,)
+    )

@@ -14,7 +14,7 @@ from robustvit.errors import RobustvitError
 from robustvit.models.classifier import Classifier, device_of
 
 # Logits at a photograph's own size could take gigabytes, so they are resized a few at a time.
-MOST_VALUES = 1 << 25
+MAX_VALUES = 1 << 25
 
 
 def _starts(length: int, window: int, stride: int) -> list[int]:
@@ -56,7 +56,7 @@ def predict(model: Classifier, picture: Image.Image, stride: int | None = None) 
 
     size = (picture.height, picture.width)
     best, chosen = x.new_full(size, -torch.inf), x.new_zeros(size, dtype=torch.uint8)
-    step = max(MOST_VALUES // best.numel(), 1)
+    step = max(MAX_VALUES // best.numel(), 1)
     for first in range(0, len(logits), step):
         part = F.interpolate(logits[None, first : first + step], size, mode="bilinear")[0]
         value, index = part.max(0)

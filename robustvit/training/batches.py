@@ -13,21 +13,21 @@ from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
 from robustvit.attacks.randomness import key_of, uniform
+from robustvit.config.preprocessing import Preprocessing
+from robustvit.config.recipe import Recipe
 from robustvit.data.decoding import decode
 from robustvit.data.image_set import ImageSet
-from robustvit.data.preprocessing import Preprocessing
 from robustvit.data.stream import load_pixels
 from robustvit.errors import RobustvitError
-from robustvit.training.feed import Batch, Feed, join
-from robustvit.training.recipe import Recipe
+from robustvit.training.loader import Batch, BatchLoader, join
 from robustvit.training.splits import labels_for
 
 log = logging.getLogger(__name__)
-MOST_CACHED_VALUES = 1 << 28
-MOST_STAND_INS = 10
+MAX_CACHED_VALUES = 1 << 28
+MAX_UNREADABLE_IN_A_ROW = 10
 
 
-class Batches(Feed):
+class Batches(BatchLoader):
     def __init__(
         self,
         images: ImageSet,
@@ -38,26 +38,29 @@ class Batches(Feed):
     ) -> None:
         super().__init__(images, shape, recipe, seed)
         self.labels, self.classes = labels_for(images, classes), max(len(classes), 1)
-        if recipe.augment != "crop" and len(images) * shape.values <= MOST_CACHED_VALUES:
+        if (
+            recipe.augmentation.augment != "crop"
+            and len(images) * shape.values <= MAX_CACHED_VALUES
+        ):
             self.cached = load_pixels(images, np.arange(len(images)), shape)
         self.mean, self.std = (torch.tensor(v).view(-1, 1, 1) for v in (shape.mean, shape.std))
         try:
             self.transform = create_transform(
                 shape.size,
                 is_training=True,
-                scale=(recipe.smallest_crop, 1.0),
-                hflip=0.5 * recipe.flip,
+                scale=(recipe.augmentation.smallest_crop, 1.0),
+                hflip=0.5 * recipe.augmentation.flip,
                 color_jitter=None,
-                auto_augment=recipe.rand_augment,
+                auto_augment=recipe.augmentation.rand_augment,
                 interpolation=shape.interpolation,
                 mean=tuple(self.mean.expand(shape.channels, 1, 1).flatten().tolist()),
                 std=tuple(self.std.expand(shape.channels, 1, 1).flatten().tolist()),
-                re_prob=recipe.erasing,
+                re_prob=recipe.augmentation.erasing,
                 re_mode="pixel",
             )
         except (AssertionError, ValueError, KeyError) as error:
             raise RobustvitError(
-                f"rand_augment {recipe.rand_augment} is not a timm policy"
+                f"rand_augment {recipe.augmentation.rand_augment} is not a timm policy"
             ) from error
 
     def batch(self, step: int, units: np.ndarray) -> Batch:
@@ -69,7 +72,7 @@ class Batches(Feed):
         # timm mixes the first image of a batch with the last, so partners are laid out that way.
         slots = np.concatenate([units, 2 * self.units - 1 - units[::-1]][:per_unit])
         rows, key = self.drawn(step, slots + half * self.units * per_unit)
-        if recipe.augment == "crop":
+        if recipe.augmentation.augment == "crop":
             pictures, readable = zip(*map(self._readable, rows), strict=True)
             x, rows = (
                 torch.stack(list(map(self._cropped, pictures, key.tolist()))),
@@ -78,19 +81,24 @@ class Batches(Feed):
         else:
             x = self._shifted(rows, key)
         label = torch.from_numpy(self.labels[rows])
-        if not (recipe.mixup or recipe.cutmix):
-            return Batch(x, label, mixup_target(label, self.classes, 1.0, recipe.smoothing), key)
+        if not (recipe.augmentation.mixup or recipe.augmentation.cutmix):
+            return Batch(
+                x, label, mixup_target(label, self.classes, 1.0, recipe.loss.smoothing), key
+            )
         np.random.seed(key_of(self.seed, step, "mix", half) % 2**32)
         mixer = Mixup(
-            recipe.mixup, recipe.cutmix, label_smoothing=recipe.smoothing, num_classes=self.classes
+            recipe.augmentation.mixup,
+            recipe.augmentation.cutmix,
+            label_smoothing=recipe.loss.smoothing,
+            num_classes=self.classes,
         )
         x, target = mixer(x, label)
         return Batch(x, label, target, key)
 
     def _readable(self, row: int) -> tuple[Image.Image, int]:
         """A set too large to check beforehand must not lose days of training to one bad file."""
-        for stand_in in range(row, row + MOST_STAND_INS):
-            at = stand_in % len(self.images)
+        for neighbour in range(row, row + MAX_UNREADABLE_IN_A_ROW):
+            at = neighbour % len(self.images)
             try:
                 raw = self.images.read(at)
                 return to_pil_image(raw) if isinstance(raw, Tensor) else decode(
@@ -99,7 +107,7 @@ class Batches(Feed):
             except RobustvitError as error:
                 log.warning("Passed over: %s.", error)
         raise RobustvitError(
-            f"{MOST_STAND_INS} images in a row of {self.images.source} are unreadable"
+            f"{MAX_UNREADABLE_IN_A_ROW} images in a row of {self.images.source} are unreadable"
         )
 
     def _cropped(self, picture: Image.Image, key: int) -> Tensor:
@@ -113,9 +121,9 @@ class Batches(Feed):
         """Whole-batch flips, and shifts of up to an eighth of the side."""
         x = load_pixels(self.images, rows, self.shape) if self.cached is None else self.cached[rows]
         down, across, mirror = uniform(key, torch.full_like(key, 1 << 20), 3).T
-        if self.recipe.flip:
+        if self.recipe.augmentation.flip:
             x = torch.where(mirror[:, None, None, None] < 0.5, x.flip(3), x)
-        if self.recipe.augment == "none":
+        if self.recipe.augmentation.augment == "none":
             return x
         height, width = self.shape.size
         reach = min(height, width) // 8

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from robustvit.errors import RobustvitError
-from robustvit.files import replacing, write_table
+from robustvit.utils.files import atomic_write, write_table
 
 Row = dict[str, float]
 PANELS = {
@@ -47,7 +47,7 @@ def describe(row: Row) -> str:
 
 
 def write_metrics(history: list[Row], checkpoint: Path) -> None:
-    rows = [{key: f"{value:.7g}" for key, value in row.items()} for row in history]
+    rows = [{key: round(value, 12) for key, value in row.items()} for row in history]
     write_table(metrics_file(checkpoint), rows)
 
 
@@ -68,7 +68,7 @@ def plot_curves(history: list[Row], checkpoint: Path) -> None:
             axes.plot(*zip(*points, strict=True), **style)
         axes.set(title=title, xlabel="step")
         axes.legend(frameon=False, fontsize="small")
-    with replacing(curves_file(checkpoint)) as stream:
+    with atomic_write(curves_file(checkpoint)) as stream:
         figure.savefig(stream, format="png", dpi=110)
 
 

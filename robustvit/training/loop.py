@@ -16,27 +16,27 @@ from torch.utils._pytree import tree_map_only
 
 from robustvit.errors import RobustvitError
 from robustvit.models.checkpoint import Checkpoint
-from robustvit.progress import progress_bar
 from robustvit.training import history
 from robustvit.training.objectives.base import Measures
 from robustvit.training.splits import TrainingData
-from robustvit.training.stepping import Learner
+from robustvit.training.trainer import Trainer
+from robustvit.utils.progress import progress_bar
 
 log = logging.getLogger(__name__)
 SAVE_SECONDS = 300
-# Looking at the loss makes the host wait for a GPU, so there it looks once in this many images.
-IMAGES_BETWEEN_LOOKS = {"cpu": 1, "cuda": 4096}
+# Reading the loss makes the host wait for a GPU, so there it is checked once in this many images.
+IMAGES_BETWEEN_CHECKS = 4096
 
 
 class Loop:
     """`checkpoint` holds the best weights so far. Its `training` entry holds the run's state."""
 
     def __init__(
-        self, learner: Learner, data: TrainingData, checkpoint: Checkpoint, out: Path
+        self, trainer: Trainer, data: TrainingData, checkpoint: Checkpoint, out: Path
     ) -> None:
-        self.learner, self.data, self.checkpoint, self.out = learner, data, checkpoint, out
-        self.objective, self.ranks = learner.objective, learner.ranks
-        self.batches, self.machine = learner.batches, learner.machine
+        self.trainer, self.data, self.checkpoint, self.out = trainer, data, checkpoint, out
+        self.objective, self.ranks = trainer.objective, trainer.ranks
+        self.batches, self.compute = trainer.batches, trainer.compute
         self.state = checkpoint.training
         self.state |= {
             "step": 0,
@@ -48,44 +48,44 @@ class Loop:
         self.sums: dict[str, float] = {}
         self.newest: Measures = {}
         if resume := self.state.pop("resume", None):
-            learner.restore(resume)
+            trainer.restore(resume)
             self.sums = resume["sums"]
         self.saved_at, self.saved_step = time.monotonic(), self.state["step"]
-        self.leads = self.ranks.rank == 0
+        self.is_first_rank = self.ranks.rank == 0
         self.board: Any = None
 
     def run(self, progress: bool, tensorboard: str | Path | None) -> Checkpoint:
         steps = range(self.state["step"], self.state["steps"])
-        if tensorboard and self.leads:
+        if tensorboard and self.is_first_rank:
             self.board = history.open_tensorboard(tensorboard, steps.start)
-        between_looks = min(
-            max(IMAGES_BETWEEN_LOOKS[self.ranks.device.type] // self.batches.size, 1), 20
-        )
+        between_checks = min(max(IMAGES_BETWEEN_CHECKS // self.batches.size, 1), 20)
+        if self.ranks.device.type == "cpu":
+            between_checks = 1
         with (
-            _polite_stop() as stop,
-            closing(self.learner.stream(steps)) as stream,
-            progress_bar(len(steps), progress and self.leads) as advance,
+            _deferred_interrupts() as stop,
+            closing(self.trainer.stream(steps)) as stream,
+            progress_bar(len(steps), progress and self.is_first_rank) as advance,
         ):
-            if self._owes_validation():
+            if self._validation_is_due():
                 self._validate()
             self._save()  # claims the file, and finds a full disk before any work is done
             for step in steps:
-                for name, value in self.learner.step(step, stream).items():
+                for name, value in self.trainer.step(step, stream).items():
                     self.newest[name] = self.newest.get(name, 0) + value
                 self.state["step"] = step + 1
                 advance(1, f"step {step + 1} of {steps.stop}")
-                if self._owes_validation() or (step + 1) % between_looks == 0:
-                    self._look(stop.is_set())
+                if self._validation_is_due() or (step + 1) % between_checks == 0:
+                    self._check(stop.is_set())
         return self._finish()
 
-    def _owes_validation(self) -> bool:
+    def _validation_is_due(self) -> bool:
         step, rows = self.state["step"], self.state["history"]
-        every = self.learner.recipe.validate_every or self.batches.steps_per_epoch
+        every = self.trainer.recipe.optimization.validate_every or self.batches.steps_per_epoch
         is_due = step % every == 0 or step == self.state["steps"]
         is_done = bool(rows) and rows[-1]["step"] == step
         return is_due and not is_done and (step > 0 or self.objective.validates_first)
 
-    def _look(self, asked_to_stop: bool) -> None:
+    def _check(self, asked_to_stop: bool) -> None:
         totals = self.ranks.total(torch.stack(list(self.newest.values()))).tolist()
         if not all(map(math.isfinite, totals)):
             raise self._diverged()
@@ -98,7 +98,7 @@ class Loop:
         if stop:  # a kill may follow within seconds, so a validation that is due has to wait
             self._save()
             raise KeyboardInterrupt
-        if validates := self._owes_validation():
+        if validates := self._validation_is_due():
             self._validate()
         if validates or overdue:
             self._save()
@@ -110,11 +110,11 @@ class Loop:
         )
 
     def _validate(self) -> None:
-        step, rows, ema = self.state["step"], self.state["history"], self.learner.ema
+        step, rows, ema = self.state["step"], self.state["history"], self.trainer.ema
         measures = self.objective.score(
             self.data.validation,
             self.ranks,
-            self.machine.micro_batch,
+            self.compute.micro_batch,
             ema.module if ema else None,
         )
         figures = {name: float(value) for name, value in self.objective.tune(measures).items()}
@@ -122,7 +122,7 @@ class Loop:
             raise self._diverged()
         taken = step - (rows[-1]["step"] if rows else 0)
         row = {"step": step, "epoch": step / self.batches.steps_per_epoch}
-        row["learning_rate"] = min(group["lr"] for group in self.learner.optimizer.param_groups)
+        row["learning_rate"] = min(group["lr"] for group in self.trainer.optimizer.param_groups)
         row |= {f"train_{name}": total / taken for name, total in self.sums.items()}
         row |= {f"val_{name}": value for name, value in figures.items()}
         row |= (
@@ -144,7 +144,7 @@ class Loop:
             self.board.flush()
 
     def _keep_weights(self) -> None:
-        ema = self.learner.ema
+        ema = self.trainer.ema
         self.checkpoint = replace(
             self.checkpoint,
             model=_on_host(self.objective.model.network.state_dict()),
@@ -157,8 +157,8 @@ class Loop:
             raise self._diverged()
         if self.state["best"] is None:
             self._keep_weights()
-        if self.leads:
-            resume = _on_host(self.learner.state()) | {"sums": self.sums}
+        if self.is_first_rank:
+            resume = _on_host(self.trainer.state()) | {"sums": self.sums}
             replace(self.checkpoint, training=self.state | {"resume": resume}).save(self.out)
             if self.state["history"]:
                 history.write_metrics(self.state["history"], self.out)
@@ -169,10 +169,10 @@ class Loop:
         self.objective.model.network.load_state_dict(self.checkpoint.model)
         if self.checkpoint.jigsaw:
             self.objective.jigsaw_heads().load_state_dict(self.checkpoint.jigsaw)
-        measures = self.objective.score(self.data.test, self.ranks, self.machine.micro_batch)
+        measures = self.objective.score(self.data.test, self.ranks, self.compute.micro_batch)
         self.state["test"] = {name: float(v) for name, v in measures.items() if v.ndim == 0}
         self.state["test"]["n"] = len(self.data.test)
-        if self.leads:
+        if self.is_first_rank:
             history.plot_curves(self.state["history"], self.out)
             self.checkpoint.save(self.out)
         if self.board:
@@ -186,7 +186,7 @@ def _on_host(tree: Any) -> Any:
 
 
 @contextmanager
-def _polite_stop() -> Iterator[threading.Event]:
+def _deferred_interrupts() -> Iterator[threading.Event]:
     """The first Ctrl-C or SIGTERM lets the step end and be saved. A second Ctrl-C does not."""
     asked = threading.Event()
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from timm.scheduler import CosineLRScheduler, PolyLRScheduler
 
+from robustvit.config.recipe import OptimizationRecipe
 from robustvit.training.objectives.base import Objective
-from robustvit.training.recipe import Recipe
 
 MOMENTUM = 0.9
 CURVES: dict[str, Any] = {
@@ -16,7 +16,9 @@ CURVES: dict[str, Any] = {
 }
 
 
-def make_optimizer(objective: Objective, recipe: Recipe, batch: int) -> torch.optim.Optimizer:
+def make_optimizer(
+    objective: Objective, recipe: OptimizationRecipe, batch: int
+) -> torch.optim.Optimizer:
     heads = [objective.branches, *(net.get_classifier() for net in objective.nets)]
     in_a_head = {id(weight) for head in heads for weight in head.parameters()}
     undecayed = {name for net in objective.nets for name in getattr(net, "no_weight_decay", set)()}
@@ -35,7 +37,7 @@ def make_optimizer(objective: Objective, recipe: Recipe, batch: int) -> torch.op
     return torch.optim.AdamW(parameters, rate, (recipe.betas[0], recipe.betas[1]), fused=True)
 
 
-def _scale(recipe: Recipe, batch: int) -> float:
+def _scale(recipe: OptimizationRecipe, batch: int) -> float:
     return batch / recipe.rate_batch if recipe.rate_batch else 1.0
 
 
@@ -45,7 +47,7 @@ class Schedule:
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
-        recipe: Recipe,
+        recipe: OptimizationRecipe,
         batch: int,
         steps: int,
         steps_per_epoch: int,

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from robustvit.devices import rank_and_world
 from robustvit.errors import RobustvitError
+from robustvit.utils.cluster import rank_and_world
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from robustvit.data.checking import checked, fingerprint
+from robustvit.data.checking import checked, fingerprint, usual_shape
 from robustvit.data.copies import MAX_IMAGES_HASHED, KnownImages, repeats
-from robustvit.data.decoding import shape_of
 from robustvit.data.image_set import HELD_OUT, Images, ImageSet
-from robustvit.data.label_spaces import model_labels
-from robustvit.data.sources import Source
+from robustvit.data.labels.classes import model_labels
+from robustvit.data.source import DataSource
 from robustvit.errors import RobustvitError, some_of
-from robustvit.files import digest
+from robustvit.utils.files import digest
 
-HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 5000
+HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 5000
 BALANCE_SEED = 123
 
 
@@ -27,8 +26,8 @@ class TrainingData:
     train: ImageSet
     validation: ImageSet
     test: ImageSet
-    source: Source
-    test_source: Source
+    source: DataSource
+    test_source: DataSource
     # The validation and test images before any were left out. They identify the run.
     as_given: tuple[ImageSet, ...] = ()
     # What the starting weights, and their own ancestors, were trained on.
@@ -115,17 +114,14 @@ class TrainingData:
 
     @cached_property
     def typical_shape(self) -> tuple[int, ...]:
-        """Channels, height and width of the commonest kind of image."""
-        sample = self.train.sample(32, 0)
-        shapes = Counter(shape_of(sample.read(at), name) for at, name in enumerate(sample.names))
-        return max(shape[0] for shape in shapes), *shapes.most_common(1)[0][0][1:]
+        return usual_shape(self.train.sample(32, 0))
 
 
 def _kept_apart(train: ImageSet, part: ImageSet, taken: KnownImages) -> tuple[ImageSet, ImageSet]:
     """Both without copies of the held-out `part`. If that leaves it empty, another is drawn."""
     what = "copies of held-out images"
     while not len(part := part.without(taken.among(part) | repeats(part), what)):
-        train, drawn = train.hold_out(HELD_OUT_SHARE, MOST_HELD_OUT)
+        train, drawn = train.hold_out(HELD_OUT_SHARE, MAX_HELD_OUT)
         part = checked(drawn, with_pixels=True).noting(*part.notes)
     if train.hashes is not None:
         train = train.without(KnownImages.of(part).among(train), what)
@@ -140,7 +136,7 @@ def labels_for(images: ImageSet, classes: tuple[str, ...]) -> np.ndarray:
     return model_labels(images, classes, "a model of the training split")
 
 
-def split_for_training(source: Source, needs_labels: bool = True) -> TrainingData:
+def split_for_training(source: DataSource, needs_labels: bool = True) -> TrainingData:
     splits = source.splits()
     if "train" not in splits and splits != ["all"]:
         raise RobustvitError(f"{source.data} has no training split")
@@ -149,13 +145,12 @@ def split_for_training(source: Source, needs_labels: bool = True) -> TrainingDat
     plain = replace(source, label_column=None)  # a column of noisy labels is for training only
     for split in (split for split in ("test", "val") if split in splits):
         labelled = next((each for each in (source, plain) if each.has_labels(split)), None)
-        # As ImageNet's and Kaggle's test images, which cannot be scored.
-        if labelled is None and (needs_labels or (split == "test" and "val" in splits)):
+        if labelled is None and (needs_labels or split not in source.reported_splits()):
             train = train.noting(f"The {split} split has no labels, and is passed over.")
             continue
         test_source = test_source if others else labelled or source
         others.append((labelled or source).open(split, needs_labels))
-    train, validation, test = with_held_out(train, others, MOST_HELD_OUT)
+    train, validation, test = with_held_out(train, others, MAX_HELD_OUT)
     return TrainingData(train, validation, test, source, test_source)
 
 

@@ -5,12 +5,12 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from robustvit.devices import rank_and_world
+from robustvit.analysis.statistics import interval
+from robustvit.config.recipe import read_recipe
 from robustvit.errors import RobustvitError
-from robustvit.files import write_table
-from robustvit.results.statistics import interval
-from robustvit.training.recipe import read_recipe
-from robustvit.training.start import train
+from robustvit.training.train import train
+from robustvit.utils.cluster import rank_and_world
+from robustvit.utils.files import write_table
 
 
 def sweep(
@@ -18,7 +18,7 @@ def sweep(
 ) -> list[dict[str, Any]]:
     """One row for the plain model and one for each pair. Finished models are not trained again."""
     recipe = read_recipe(settings["recipe"]) if "recipe" in settings else None
-    if settings.get("objective", recipe and recipe.objective) == "pretext":
+    if settings.get("objective", recipe and recipe.loss.objective) == "pretext":
         raise RobustvitError("a sweep compares classifiers, which the pretext task does not train")
     points: list[dict[str, Any]] = [{"jigsaw": False}]
     for eta, ratio in product(dict.fromkeys(filter(None, etas)), dict.fromkeys(mask_ratios)):

@@ -24,7 +24,7 @@ import robustvit
 from robustvit.attacks import fast
 from robustvit.attacks.autoattack import AutoAttack
 from robustvit.attacks.fast import Fast
-from robustvit.data.sources import Source
+from robustvit.data.source import DataSource
 
 
 def linear_model(classes, generator):
@@ -121,7 +121,7 @@ def test_on_others_models_it_leaves_no_more_than_autoattack_and_every_certified_
     zoo, n = shared_data / "zoo", 200
     monkeypatch.syspath_prepend(zoo)
     known = json.loads((zoo / "autoattack.json").read_text())[name]
-    images = Source(zoo / known["data"]).open().subset(range(n))
+    images = DataSource(zoo / known["data"]).open().subset(range(n))
     summary = robustvit.evaluate(f"zoo:{name}", images, eps=known["eps"], split="all")
     row = summary.rows[1]
     left = summary.shown(row.target, row.cell)

@@ -21,13 +21,13 @@ from robustvit.attacks.pgd import PGD
 from robustvit.attacks.square import Square
 from robustvit.backends import cpu, onednn
 from robustvit.backends.cpu import TunedCpu
-from robustvit.data.preprocessing import Preprocessing
-from robustvit.devices import measuring_on
-from robustvit.engine.borrowing import borrowed
-from robustvit.engine.runner import Runner
+from robustvit.config.preprocessing import Preprocessing
+from robustvit.evaluation.inference.prepared_model import PreparedModel
+from robustvit.evaluation.probe.eval_mode import eval_mode
 from robustvit.models.classifier import Classifier
 from robustvit.models.ensemble import ensemble_of
 from robustvit.models.shortcuts import shortcut
+from robustvit.utils.devices import measuring_on
 
 pytestmark = pytest.mark.skipif(not onednn.is_available(), reason="needs oneDNN on x86")
 pairs = lambda low, high: st.tuples(st.integers(low, high), st.integers(low, high))  # noqa: E731
@@ -145,10 +145,12 @@ def tuned_at_any_size(monkeypatch):
     monkeypatch.setattr(TunedCpu, "min_batch_flops", 0)
 
 
-def runner_for(network, precision="fp32"):
-    runner = Runner(Classifier(network.eval().requires_grad_(False), Preprocessing((32, 32))), CPU)
-    runner.precision = precision
-    return runner
+def prepared(network, precision="fp32"):
+    model = PreparedModel(
+        Classifier(network.eval().requires_grad_(False), Preprocessing((32, 32))), CPU
+    )
+    model.passes.precision = precision
+    return model
 
 
 def built(name):
@@ -170,14 +172,14 @@ def test_tuned_passes_give_the_networks_logits_and_gradients(monkeypatch, thread
     monkeypatch.setattr(onednn, "MIN_FLOPS_A_CALL", 0)
     monkeypatch.setattr(cpu, "TILE_BYTES_A_CORE", 1 << 20)
     monkeypatch.setattr(cpu, "MIN_FLOPS_FOR_THREADS", 0)
-    runner = runner_for(built(name), "bf16")
+    model = prepared(built(name), "bf16")
     x = torch.rand(5, 3, 32, 32, generator=seeded(0))
     for reduced, tolerance in ((False, 1e-3), (True, 0.3)):
-        chosen = runner.chosen(reduced, gradient=True)
+        chosen = model.passes.select(reduced, gradient=True)
         assert (type(chosen.backend), chosen.backend.is_reduced) == (TunedCpu, reduced)
-        assert_same_pass(lambda x, c=chosen: runner(x, c), runner.model, x, tolerance=tolerance)
-    exact, rounded = runner.verdicts(x), runner.verdicts(x, reduced=True)
-    torch.testing.assert_close(exact, runner.model(x), atol=1e-4, rtol=1e-4)
+        assert_same_pass(lambda x, c=chosen: model(x, c), model.classifier, x, tolerance=tolerance)
+    exact, rounded = model.logits(x), model.logits(x, reduced=True)
+    torch.testing.assert_close(exact, model.classifier(x), atol=1e-4, rtol=1e-4)
     assert 0 < (rounded - exact).norm() < 0.03 * exact.norm()
 
 
@@ -206,7 +208,7 @@ def test_the_users_module_is_left_as_it_was(name):
 
     before, weights = snapshot(), deepcopy(network.state_dict())
     x = torch.rand(3, 3, 32, 32)
-    with borrowed(Classifier(network, Preprocessing((32, 32))), CPU):
+    with eval_mode(Classifier(network, Preprocessing((32, 32))), CPU):
         y = network(x).argmax(1)
     assert run_attack(PGD(eps=0.1), network, x, y, precision="bf16").passes.all()
     assert snapshot() == before
@@ -218,7 +220,7 @@ def test_a_patched_forward_is_not_bypassed_by_a_shortcut():
     plain = network.forward
     network.forward = lambda x: plain((x * 255).round() / 255)  # barely changes the logits
     x = torch.rand(2, 3, 32, 32, generator=seeded(0))
-    logits = runner_for(network)(x)
+    logits = prepared(network)(x)
     assert (logits - network(x)).norm() < 0.01 * (logits - plain(x)).norm()
 
 
@@ -227,13 +229,13 @@ def test_only_the_libraries_own_networks_run_in_other_threads(monkeypatch, threa
     monkeypatch.setattr(cpu, "TILE_BYTES_A_CORE", 1)
     monkeypatch.setattr(cpu, "MIN_FLOPS_FOR_THREADS", 0)
     for network, is_threaded in ((vit(), True), (Then(vit()), False)):
-        runner, seen = runner_for(network), set()
-        normalize = runner.model.normalize
-        runner.model.normalize = lambda x, f=normalize, s=seen: (
+        model, seen = prepared(network), set()
+        normalize = model.classifier.normalize
+        model.classifier.normalize = lambda x, f=normalize, s=seen: (
             s.add(threading.get_ident()),
             f(x),
         )[1]
-        runner.verdicts(torch.rand(8, 3, 32, 32))
+        model.logits(torch.rand(8, 3, 32, 32))
         assert (seen != {threading.get_ident()}) == is_threaded
     assert torch.get_num_threads() == 2
 
@@ -243,9 +245,9 @@ def test_a_model_that_the_tuned_path_would_change_runs_on_the_reference():
     torch.manual_seed(0)
     raw = lambda x: x.as_strided((len(x), 8 * 30 * 30), (8 * 30 * 30, 1))  # noqa: E731
     network = nn.Sequential(Then(nn.Conv2d(3, 8, 3), after=raw), nn.Linear(7200, 10))
-    runner, x = runner_for(network, "bf16"), torch.rand(4, 3, 32, 32)
-    assert runner.chosen(True, gradient=False) is runner.passes.reference
-    assert torch.equal(runner.verdicts(x), network(x))
+    model, x = prepared(network, "bf16"), torch.rand(4, 3, 32, 32)
+    assert model.passes.select(True, gradient=False) is model.passes.reference
+    assert torch.equal(model.logits(x), network(x))
 
 
 class Sly(nn.Module):
@@ -282,8 +284,8 @@ def test_a_model_that_writes_to_its_weights_or_through_a_view_keeps_its_outputs(
     data = TensorDataset(x, network(x).argmax(1))
     assert robustvit.evaluate(network, data, "clean", device="cpu").rows[0].accuracy == 100
     if trick != "branch":  # the probe alone finds these, as `eval` needs
-        runner = Runner(Classifier(network, Preprocessing((8, 8), 1)), CPU)
-        torch.testing.assert_close(runner.verdicts(x), network(x), atol=1e-4, rtol=1e-4)
+        model = PreparedModel(Classifier(network, Preprocessing((8, 8), 1)), CPU)
+        torch.testing.assert_close(model.logits(x), network(x), atol=1e-4, rtol=1e-4)
 
 
 def test_bf16_training_inside_an_evaluation_sees_its_new_weights():
@@ -311,9 +313,9 @@ def test_a_fooled_image_skips_its_backward_pass_and_nothing_else_changes(monkeyp
 
     monkeypatch.setattr(onednn.Convolution, "backward", counted)
     apart = run_attack(attack, network, x, y)
-    assert len(set(together.age.tolist())) > 2 and torch.equal(apart.age, together.age)
+    assert len(set(together.step.tolist())) > 2 and torch.equal(apart.step, together.step)
     assert (apart.image != together.image).float().mean() < 1e-3
-    assert sum(backward_rows) == apart.age.sum() + 1  # and the probe
+    assert sum(backward_rows) == apart.step.sum() + 1  # and the probe
 
 
 @pytest.mark.parametrize("name", ["deit", "resnet", "handwritten"])

@@ -21,10 +21,11 @@ from toys import (
 
 import robustvit
 from robustvit.attacks.apgd import APGD
-from robustvit.attacks.apgd_targeted import TowardRival
+from robustvit.attacks.apgd_targeted import APGDTowardClass
 from robustvit.attacks.bim import BIM
+from robustvit.attacks.bsr import BSR
 from robustvit.attacks.cw import CW
-from robustvit.attacks.diverse import BSR
+from robustvit.attacks.fast_trials import Ascent
 from robustvit.attacks.fgsm import FGSM
 from robustvit.attacks.mi import MI
 from robustvit.attacks.pgd import PGD
@@ -32,19 +33,20 @@ from robustvit.attacks.rays import RayS
 from robustvit.attacks.smallest import Smallest
 from robustvit.attacks.square import Square
 from robustvit.attacks.targeted import TargetedMI
-from robustvit.attacks.trials import Ascent
 from robustvit.backends.cuda import Cuda
-from robustvit.data.preprocessing import Preprocessing, as_floats
-from robustvit.devices import fp32_products
-from robustvit.engine.rows import clean_pass, regrouped
-from robustvit.engine.runner import Runner
-from robustvit.engine.scheduler import Scheduler
-from robustvit.engine.search import search
+from robustvit.config.preprocessing import Preprocessing
+from robustvit.data.transforms import as_floats
+from robustvit.evaluation.inference.prepared_model import PreparedModel
+from robustvit.evaluation.schedule.attack_result import rebatched
+from robustvit.evaluation.schedule.clean_batch import clean_pass
+from robustvit.evaluation.schedule.scheduler import Scheduler
+from robustvit.evaluation.schedule.search import search
 from robustvit.models.classifier import Classifier
+from robustvit.utils.devices import fp32_products
 
 STEPPERS = [
     *(kind(eps=0.1) for kind in (FGSM, BIM, PGD, MI, APGD, Square)),
-    TowardRival(eps=0.1, rank=2),
+    APGDTowardClass(eps=0.1, rank=2),
     CW(),
     APGD(norm="l2", eps=0.5),
     Smallest(),
@@ -56,31 +58,33 @@ STEPPERS = [
 
 
 def on_the_cuda_path(network, shape, batch_size, precision="fp32"):
-    model = Classifier(network.eval().requires_grad_(False), Preprocessing(shape[1:], shape[0]))
-    runner = Runner(model, CPU, batch_size)
-    runner.passes.use(Cuda)
-    runner.precision = precision
-    return runner
+    classifier = Classifier(
+        network.eval().requires_grad_(False), Preprocessing(shape[1:], shape[0])
+    )
+    model = PreparedModel(classifier, CPU, batch_size)
+    model.passes.use(Cuda)
+    model.passes.precision = precision
+    return model
 
 
 @pytest.fixture
-def vit_runner():
+def prepared_vit():
     torch.compiler.reset()
     torch.manual_seed(0)
     network = timm.create_model("deit_tiny_patch16_224", img_size=32, depth=2, num_classes=10)
     return on_the_cuda_path(network, (3, 32, 32), 4, "bf16")
 
 
-def admitted(attack, runner):
+def admitted(attack, model):
     x = torch.rand(4, 3, 32, 32, generator=seeded(0))
-    rows = clean_pass(runner, x, None, torch.arange(4), gradient=False)
-    scheduler = Scheduler(attack, runner, reduced=True, to_the_end=attack.only_transfers)
+    rows = clean_pass(model, x, None, torch.arange(4), gradient=False)
+    scheduler = Scheduler(attack, model, reduced=True, to_the_end=attack.only_transfers)
     return scheduler, scheduler.transitions.admit(rows, rows.chosen, False), rows.logits
 
 
 @pytest.mark.parametrize("attack", STEPPERS, ids=lambda attack: attack.stream)
-def test_a_step_compiles_with_no_graph_break_and_budgets_as_tensors(vit_runner, attack):
-    scheduler, state, logits = admitted(attack, vit_runner)
+def test_a_step_compiles_with_no_graph_break_and_budgets_as_tensors(prepared_vit, attack):
+    scheduler, state, logits = admitted(attack, prepared_vit)
     gradient = torch.randn(4, 3, 32, 32, generator=seeded(1))
 
     def step(transitions):
@@ -93,11 +97,11 @@ def test_a_step_compiles_with_no_graph_break_and_budgets_as_tensors(vit_runner, 
 
 
 @pytest.mark.parametrize("attack", STEPPERS, ids=lambda attack: attack.stream)
-def test_a_step_never_reads_a_value_on_the_host(vit_runner, attack):
+def test_a_step_never_reads_a_value_on_the_host(prepared_vit, attack):
     """Tensors on the meta device have no values, so any sync would raise."""
-    scheduler, state, _ = admitted(attack, vit_runner)
-    vit_runner.model.to("meta")
-    scheduler.chosen = vit_runner.passes.reference  # autocast has no meta device
+    scheduler, state, _ = admitted(attack, prepared_vit)
+    prepared_vit.classifier.to("meta")
+    scheduler.chosen = prepared_vit.passes.reference  # autocast has no meta device
     state = {key: value.to("meta") for key, value in state.items()}
     after = scheduler.advance(state, attack.uses_gradient)
     assert {k: (v.shape, v.dtype) for k, v in after.items()} == {
@@ -107,10 +111,10 @@ def test_a_step_never_reads_a_value_on_the_host(vit_runner, attack):
 
 @pytest.mark.parametrize("reduced", [False, True])
 def test_the_model_pass_compiles_with_no_graph_break_and_keeps_its_head_in_fp32(
-    vit_runner, reduced
+    prepared_vit, reduced
 ):
     x = torch.rand(4, 3, 32, 32, generator=seeded(0), requires_grad=True)
-    chosen = vit_runner.chosen(reduced, gradient=True)
+    chosen = prepared_vit.passes.select(reduced, gradient=True)
     assert (type(chosen.backend), chosen.backend.is_reduced) == (Cuda, reduced)
     ours, eager = (
         torch.compile(chosen.logits, fullgraph=True, backend="aot_eager")(x),
@@ -131,27 +135,27 @@ class Calls(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_patches_are_embedded_without_a_convolution(vit_runner):
+def test_patches_are_embedded_without_a_convolution(prepared_vit):
     x = torch.rand(2, 3, 32, 32, generator=seeded(0), requires_grad=True)
-    chosen = vit_runner.chosen(False, gradient=True)
+    chosen = prepared_vit.passes.select(False, gradient=True)
     with Calls() as calls:
-        logits = vit_runner(x, chosen)
-        vit_runner.gradient(logits[:, 0], x)
+        logits = prepared_vit(x, chosen)
+        prepared_vit.gradient(logits[:, 0], x)
     assert not [name for name in calls.names if "conv" in name]
-    torch.testing.assert_close(logits, vit_runner.model(x), atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(logits, prepared_vit.classifier(x), atol=1e-5, rtol=1e-4)
 
 
 def test_any_models_last_layer_stays_in_fp32():
-    runner = on_the_cuda_path(Then(hard_model()), (1, 8, 8), 8, "fp16")
+    model = on_the_cuda_path(Then(hard_model()), (1, 8, 8), 8, "fp16")
     x, _ = held_out_digits(8)
-    rounded, exact = runner.verdicts(x, reduced=True), runner.verdicts(x)
+    rounded, exact = model.logits(x, reduced=True), model.logits(x)
     assert not torch.equal(rounded, exact) and not torch.equal(rounded, rounded.half().float())
 
 
 def test_a_batch_grows_with_less_precision_and_without_a_gradient():
-    runner = on_the_cuda_path(hard_model(), (1, 8, 8), None, "fp16")
-    runner.batch_size = 16
-    sizes = [runner.slots(reduced, gradient) for gradient in (True, False) for reduced in (0, 1)]
+    model = on_the_cuda_path(hard_model(), (1, 8, 8), None, "fp16")
+    model.batch_size.images = 16
+    sizes = [model.slots(reduced, gradient) for gradient in (True, False) for reduced in (0, 1)]
     assert sizes == [16, 32, 64, 128]
 
 
@@ -162,9 +166,9 @@ def test_a_batch_grows_with_less_precision_and_without_a_gradient():
 )
 def test_fixed_slots_in_two_lanes_find_what_the_cpu_path_finds(attack, precision):
     x, y = held_out_digits(100)
-    runner = on_the_cuda_path(hard_model(), (1, 8, 8), 16, precision)
-    rows = clean_pass(runner, x, y, torch.arange(100) * 7919, gradient=False)
-    (found,) = regrouped(search(attack, runner, rows), 100)
+    model = on_the_cuda_path(hard_model(), (1, 8, 8), 16, precision)
+    rows = clean_pass(model, x, y, torch.arange(100) * 7919, gradient=False)
+    (found,) = rebatched(search(attack, rows), 100)
     found = found[found.row.argsort()]
     expected = run_attack(attack, hard_model(), x, y, precision=precision)
     assert 10 < expected.fooled.sum() < 90
@@ -191,10 +195,10 @@ def test_a_step_costs_one_download_and_no_copy_of_the_state(monkeypatch):
     monkeypatch.setattr(Cuda, "download", download)
     monkeypatch.setattr(Cuda, "replayed", replayed)
     x, y = held_out_digits(300)
-    runner = on_the_cuda_path(hard_model(), (1, 8, 8), 16)
-    rows = clean_pass(runner, x, y, torch.arange(300), gradient=False)
-    scheduler = Scheduler(PGD(eps=0.15, step_size=0.03), runner, False, False)
-    runner.forward_passes = 0
+    model = on_the_cuda_path(hard_model(), (1, 8, 8), 16)
+    rows = clean_pass(model, x, y, torch.arange(300), gradient=False)
+    scheduler = Scheduler(PGD(eps=0.15, step_size=0.03), model, False, False)
+    model.forward_passes = 0
     with Calls() as calls:
         found = list(scheduler.run(rows))
     kinds = [kind for kind, _ in events]
@@ -204,7 +208,7 @@ def test_a_step_costs_one_download_and_no_copy_of_the_state(monkeypatch):
     assert all(a[1] != b[1] for a, b in pairwise(events[:150]) if a[0] == "step")
     # Two lanes, each halved at most four times, with and without a gradient.
     assert 2 <= len(addresses) <= 2 * 5 * 2
-    assert runner.forward_passes < 1.1 * sum(int(each.passes.sum()) for each in found)
+    assert model.forward_passes < 1.1 * sum(int(each.passes.sum()) for each in found)
 
 
 def test_whitebox_compiles_the_full_batch_only_and_changes_no_outcome(monkeypatch):

@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 from toys import CPU, seeded
 
-from robustvit.attacks.base import Route
+from robustvit.attacks.multi_round import Route
 from robustvit.backends.smoothing import smoothed
-from robustvit.data.preprocessing import Preprocessing
-from robustvit.engine.runner import Runner
+from robustvit.config.preprocessing import Preprocessing
+from robustvit.evaluation.inference.prepared_model import PreparedModel
 from robustvit.models.classifier import Classifier
 
 
@@ -59,11 +59,18 @@ def test_the_tuned_back_end_smooths_as_the_reference_does():
     torch.manual_seed(0)
     layers = (nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU())
     network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 12 * 12, 10))
-    runner = Runner(Classifier(network.eval().requires_grad_(False), Preprocessing((16, 16))), CPU)
-    x, tuned = torch.rand(4, 3, 16, 16, requires_grad=True), runner.chosen(False, gradient=True)
-    ours, reference, exact = (
-        runner.gradient(runner(x, runner.searching(chosen, Route(smoothing=width)))[:, 0], x)
-        for chosen, width in ((tuned, 1.0), (runner.passes.reference, 1.0), (tuned, 0.0))
+    model = PreparedModel(
+        Classifier(network.eval().requires_grad_(False), Preprocessing((16, 16))), CPU
     )
-    assert tuned is not runner.passes.reference and (ours - exact).norm() > 0.1 * exact.norm()
+    x, tuned = (
+        torch.rand(4, 3, 16, 16, requires_grad=True),
+        model.passes.select(False, gradient=True),
+    )
+    ours, reference, exact = (
+        model.gradient(
+            model(x, model.gradients.for_search(chosen, Route(smoothing=width)))[:, 0], x
+        )
+        for chosen, width in ((tuned, 1.0), (model.passes.reference, 1.0), (tuned, 0.0))
+    )
+    assert tuned is not model.passes.reference and (ours - exact).norm() > 0.1 * exact.norm()
     assert (ours - reference).norm() < 1e-3 * reference.norm()

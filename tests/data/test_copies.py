@@ -12,7 +12,7 @@ from toys import clean, digit_folders, hard_model, outcome_rows
 
 import robustvit
 from robustvit import RobustvitError
-from robustvit.data.sources import Source
+from robustvit.data.source import DataSource
 from robustvit.training import splits
 from robustvit.training.splits import split_for_training
 
@@ -45,7 +45,7 @@ def test_our_own_hold_out_keeps_an_image_and_its_copies_together():
     for path in list(digit_folders(Path("d"), range(150)).glob("*/*.png")):
         shutil.copy(path, path.with_stem(f"{path.stem} (1)"))
         Image.open(path).convert("RGB").save(path.with_name(f"{path.stem} (2).bmp"))
-    data = split_for_training(Source("d")).checked()
+    data = split_for_training(DataSource("d")).checked()
     train, validation, test = (numbers(p.names) for p in (data.train, data.validation, data.test))
     assert len(train) + len(validation) + len(test) == len(train | validation | test) == 150
     assert len(test) == len(data.test) > 30
@@ -67,7 +67,7 @@ def test_a_checkpoint_of_format_1_is_not_scored_on_copies_of_what_it_trained_on(
 def test_a_val_folder_that_repeats_test_does_not_choose_the_checkpoint():
     digit_folders(Path("d/train"), range(100))
     shutil.copytree(digit_folders(Path("d/test"), range(100, 130)), "d/val")
-    data = split_for_training(Source("d")).checked()
+    data = split_for_training(DataSource("d")).checked()
     assert len(data.test) == 30 and numbers(data.validation.names) < set(range(100))
     assert not numbers(data.validation.names) & numbers(data.train.names)
 

@@ -12,8 +12,8 @@ from toys import Then, clean, digit_folders, hard_model, held_out_digits, png, r
 
 import robustvit
 from robustvit import RobustvitError
-from robustvit.data.sources import Source
-from robustvit.files import cache_folder
+from robustvit.data.source import DataSource
+from robustvit.utils.files import cache_folder
 
 X, Y = held_out_digits(90)
 PARTS = {"train": range(30), "val": range(30, 50), "test": range(50, 90)}
@@ -51,13 +51,13 @@ def test_flat_splits_with_their_tables_beside_them_are_scored_on_test():
     for split in (None, "test"):
         row = clean(hard_model(), "d", split=split)
         assert (row.n, row.correct) == (40, right(hard_model(), X[50:], Y[50:]))
-    assert Source("d").open().account == (
+    assert DataSource("d").open().account == (
         "d: images and a table (read), labels from column label of test.csv (read), "
         "test split (assumed)."
     )
-    assert Source("d", labels="d/val.csv").open("val").labels[0] == str(int(Y[30]))
+    assert DataSource("d", labels="d/val.csv").open("val").labels[0] == str(int(Y[30]))
     Path("d/test.csv").unlink()
-    images = Source("d").open()
+    images = DataSource("d").open()
     assert images.split == "val" and "test split of d has no labels" in images.notes[-1]
 
 
@@ -66,7 +66,7 @@ def test_one_rule_finds_the_labels_and_the_splits_of_any_table(kind):
     rows, truth, guess = range(40), Y[:40].tolist(), Y[:40].roll(1).tolist()
 
     def labels(**columns):
-        return sorted(Source(as_table(kind, rows, **columns)).open().labels)
+        return sorted(DataSource(as_table(kind, rows, **columns)).open().labels)
 
     assert labels(target=[0] * 40, true_label=truth) == sorted(map(str, truth))
     assert labels(Label=[float(y) for y in truth]) == labels(digit=truth) == labels(label=truth)
@@ -102,7 +102,7 @@ def test_a_column_for_each_class_gives_the_one_that_holds_the_1(kind):
     assert clean(is_nv, data, label_column="NV").correct == right(is_nv, X, (Y == 1).long())
     columns["UNK"][3] = 1.0
     with pytest.raises(RobustvitError, match=r"exactly one class|without a label"):
-        Source(as_table(kind, range(90), **columns)).open()
+        DataSource(as_table(kind, range(90), **columns)).open()
 
 
 def test_cubs_lists_give_the_published_test_split():
@@ -123,10 +123,10 @@ def test_lists_named_for_their_splits_divide_class_folders(tmp_path):
     Path("food/meta").mkdir()
     for split, rows in (("train", range(50)), ("test", range(50, 90))):
         Path(f"food/meta/{split}.txt").write_text("".join(f"{Y[r]}/{1300 + r}\r\n" for r in rows))
-    assert (len(Source("food").open()), len(Source("food").open("train"))) == (40, 50)
+    assert (len(DataSource("food").open()), len(DataSource("food").open("train"))) == (40, 50)
     Path("food/meta/test2.txt").write_text(f"{Y[0]}/1300\n")
     with pytest.raises(RobustvitError, match="could each list the test split"):
-        Source("food").open()
+        DataSource("food").open()
 
 
 @pytest.mark.parametrize(
@@ -159,17 +159,17 @@ def hub_imagenet():
 def test_the_hubs_imagenet_layout_uses_validation_and_leaves_test_packed():
     row = clean(hard_model(), hub_imagenet())
     assert (row.n, row.correct) == (20, right(hard_model(), X[30:50], Y[30:50]))
-    assert len(list(cache_folder().glob("parquet/*.pack"))) == 1
+    assert len(list(cache_folder().glob("parquet/*.arrow"))) == 1
     checkpoint = robustvit.train("hub", recipe="digits", steps=1)
     assert checkpoint.training["test"]["n"] == 20
-    assert len(list(cache_folder().glob("parquet/*.pack"))) == 2
+    assert len(list(cache_folder().glob("parquet/*.arrow"))) == 2
 
 
 @pytest.mark.parametrize("kept", [0, 100, -8, -1])
 def test_a_truncated_pack_is_built_again(kept):
     data = write_parquet("d.parquet", range(40), label=Y[:40].tolist())
     expected = clean(hard_model(), data).correct
-    (pack,) = cache_folder().glob("parquet/*.pack")
+    (pack,) = cache_folder().glob("parquet/*.arrow")
     pack.write_bytes(pack.read_bytes()[:kept])
     assert clean(hard_model(), data).correct == expected
 

@@ -14,9 +14,9 @@ from torchvision.datasets import ImageFolder
 from toys import picture
 
 from robustvit import RobustvitError
+from robustvit.config.preprocessing import Preprocessing
 from robustvit.data import checking, workers
-from robustvit.data.preprocessing import Preprocessing
-from robustvit.data.sources import Source
+from robustvit.data.source import DataSource
 from robustvit.data.stream import chunks, each_image
 
 
@@ -31,7 +31,7 @@ def working_threads(images):
 
 
 def test_one_small_first_file_does_not_make_decoding_serial():
-    assert len(working_threads(Source(photographs(first_size=(4, 4))).open())) > 1
+    assert len(working_threads(DataSource(photographs(first_size=(4, 4))).open())) > 1
 
 
 def test_an_unknown_dataset_is_read_in_order_by_one_thread_and_decoded_by_others():
@@ -45,7 +45,7 @@ def test_an_unknown_dataset_is_read_in_order_by_one_thread_and_decoded_by_others
             reads.append((index, threading.get_ident()))
             return Image.new("RGB", (200, 200)), index % 2
 
-    images = Source(Own()).open()
+    images = DataSource(Own()).open()
     reads.clear()
     assert len(working_threads(images)) > 1
     assert reads == [(index, threading.get_ident()) for index in range(20)]
@@ -61,18 +61,18 @@ def test_an_unknown_dataset_is_read_in_order_by_one_thread_and_decoded_by_others
 )
 def test_an_image_folder_is_read_in_threads_only_with_plain_transforms(step, is_safe):
     folder = ImageFolder(photographs(), transforms.Compose([step, transforms.ToTensor()]))
-    images = Source(Subset(folder, [19, 0, 3])).open()
+    images = DataSource(Subset(folder, [19, 0, 3])).open()
     assert (images.thread_safe, images.targets.tolist()) == (is_safe, [1, 0, 0])
 
 
 def test_pictures_travel_to_a_gpu_as_bytes_and_other_pixels_as_they_are():
     shape, gpu, rows = Preprocessing((128, 128)), torch.device("cuda"), np.arange(20)
-    images = Source(photographs()).open()
+    images = DataSource(photographs()).open()
     ((_, levels),) = chunks(images, rows, shape, 20, device=gpu)
     stored = np.stack([Image.open(Path("d", name)) for name in images.names])
     assert np.array_equal(levels.permute(0, 2, 3, 1), stored)
     dim = TensorDataset(levels / 255.5, torch.arange(20) % 2)
-    ((_, floats),) = chunks(Source(dim).open(), rows, shape, 20, device=gpu)
+    ((_, floats),) = chunks(DataSource(dim).open(), rows, shape, 20, device=gpu)
     assert torch.equal(floats, dim.tensors[0])
 
 
@@ -85,7 +85,7 @@ def many_cores(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_processes_give_the_same_chunks_and_pass_over_the_same_file(request):
-    images, shape = Source(photographs()).open(), Preprocessing((64, 64))
+    images, shape = DataSource(photographs()).open(), Preprocessing((64, 64))
     Path("d/1/13.png").write_bytes(b"no picture")
 
     def read():
@@ -106,14 +106,14 @@ def test_a_refusal_in_a_worker_arrives_as_its_one_line(many_cores):
             raise RobustvitError("one line")
 
     with pytest.raises(RobustvitError, match=r"^one line$"):
-        list(each_image(Source(photographs()).open(), refuse_late, range(20)))
+        list(each_image(DataSource(photographs()).open(), refuse_late, range(20)))
 
 
 def test_ranks_share_the_check_and_all_find_a_file_that_was_damaged_since(monkeypatch):
     decoded, decode = [], checking.decode
     monkeypatch.setattr(checking, "decode", lambda *a, **k: (decoded.append(1), decode(*a, **k)))
     monkeypatch.setattr(checking, "BLOCK", 4)
-    images = Source(photographs()).open()
+    images = DataSource(photographs()).open()
     alone = checking.checked(images).hashes.tolist()
     for rank in (0, 1):
         monkeypatch.setattr(checking, "rank_and_world", lambda rank=rank: (rank, 2))

@@ -15,8 +15,8 @@ from torch.utils.data import TensorDataset
 from toys import Then, digit_folders, hard_model, held_out_digits, outcome_rows
 
 import robustvit
-from robustvit.engine.scheduler import Scheduler
-from robustvit.image_cache import ImageCache
+from robustvit.evaluation.execute.cache_store import CacheStore
+from robustvit.evaluation.schedule.scheduler import Scheduler
 
 SUITE = """transfer:
   - {id: fgsm, attack: fgsm, eps: 0.2}
@@ -50,7 +50,7 @@ def attack(monkeypatch):
 
 
 def shards():
-    return sorted(ImageCache().folder.glob("*/*.parquet"))
+    return sorted(CacheStore().folder.glob("*/*.parquet"))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -126,7 +126,7 @@ def test_the_cap_evicts_the_oldest_but_never_this_runs_own(attack, monkeypatch):
     assert sum(shard.stat().st_size for shard in shards()) <= 2.3 * size
     assert attack()[1] == attack(seed=2)[1] == 0 < attack(seed=1)[1]
 
-    ImageCache().clear()
+    CacheStore().clear()
     monkeypatch.setenv("ROBUSTVIT_CACHE_GB", str(0.6 * size / 1e9))
     attack()
     assert sum(shard.stat().st_size for shard in shards()) <= 0.6 * size

@@ -15,7 +15,9 @@ from toys import Then, decision, digit_dataset, hard_model, linear_problem, line
 
 import robustvit
 from robustvit import RobustvitError
-from robustvit.report.content import Content
+from robustvit.analysis.conclusions import Conclusions
+from robustvit.analysis.gate import gate_failure
+from robustvit.reporting.verdict import verdict
 
 EPS = 0.15
 
@@ -113,14 +115,14 @@ def bare_count():
 
 
 def flags(summary):
-    return {check for _, check in Content(summary).flags}
+    return {check for _, check in Conclusions(summary).flags}
 
 
 @pytest.mark.parametrize("name", DEFENCES)
 def test_a_useless_defence_is_flagged_and_scores_as_the_bare_model(name):
     summary = robustvit.evaluate(DEFENCES[name](hard_model()), digit_dataset(60), eps=EPS)
     assert 10 < bare_count() < 50 and abs(summary.rows[1].correct - bare_count()) <= 2
-    assert not summary.rows[1].errors and Content(summary).gate_failure(0) is None
+    assert not summary.rows[1].errors and gate_failure(Conclusions(summary), 0) is None
     # A member that repeats the other adds nothing to the gradient's direction.
     assert ("gradient-predicts-change" in flags(summary)) == (name != "one member")
 
@@ -169,11 +171,13 @@ def test_the_papers_cell_keeps_its_figure_and_the_headline_and_the_gate_take_the
     summary = robustvit.evaluate(targets, digit_dataset(60), "whitebox", only="pgd7*", eps=EPS)
     clean, plain, adaptive = (summary["Then", c] for c in ("clean", "pgd7-0.15", "adaptive-0.15"))
     assert plain.correct > clean.correct - 8 and abs(adaptive.correct - bare_count()) <= 2
-    content = Content(summary)
-    assert f"{adaptive.accuracy:.1f}% at its lowest" in content.verdict()[1]
-    assert not {row.verdict for row in content.comparisons} & {"better", "worse"}
+    conclusions = Conclusions(summary)
+    assert f"{adaptive.accuracy:.1f}% at its lowest" in verdict(conclusions)[1]
+    assert not {row.verdict for row in conclusions.comparisons} & {"better", "worse"}
     lowest = min(row.accuracy for row in summary.rows)
-    assert content.gate_failure(lowest) is None and "under" in content.gate_failure(lowest + 5)
+    assert gate_failure(conclusions, lowest) is None and "under" in gate_failure(
+        conclusions, lowest + 5
+    )
     with (summary.folder / "audit.csv").open() as file:
         details = {(row["target"], row["check"]): row["detail"] for row in csv.DictReader(file)}
     assert " by " in details["Then", "gradient-predicts-change"]
@@ -183,16 +187,16 @@ def test_a_cell_without_a_budget_fails_the_gate_on_a_model_that_misleads():
     summary = robustvit.evaluate(
         DEFENCES["small logits"](hard_model()), digit_dataset(), "whitebox", only="cw-10"
     )
-    assert "gradient-predicts-change" in Content(summary).gate_failure(0)
+    assert "gradient-predicts-change" in gate_failure(Conclusions(summary), 0)
 
 
 def test_an_image_with_a_zero_gradient_is_not_counted_as_fooled():
     model, x, y = linear_problem(40)
     x[:5] = 0  # no change within the budget gets these past the threshold
-    gated = Then(model, before=lambda x: (x - 0.1).relu())
-    y = gated(x).argmax(1)
+    accuracy_rows = Then(model, before=lambda x: (x - 0.1).relu())
+    y = accuracy_rows(x).argmax(1)
     for suite, only in (("whitebox", "pgd7*"), ("fast", "*")):
-        summary = robustvit.evaluate(gated, TensorDataset(x, y), suite, eps=0.05, only=only)
+        summary = robustvit.evaluate(accuracy_rows, TensorDataset(x, y), suite, eps=0.05, only=only)
         row = summary.rows[1]
         assert summary.shown(row.target, row.cell)[:5].all() and not flags(summary)
         assert row.correct < 40
@@ -208,7 +212,7 @@ def test_a_model_that_shows_no_layer_falls_to_a_stand_in(after):
     assert np.array_equal(guided.shown("Opaque", "f"), expected)
     alone = robustvit.evaluate(*run)
     assert alone.rows[1].correct > expected.sum()
-    assert Content(alone).gate_failure(0) and not Content(guided).gate_failure(0)
+    assert gate_failure(Conclusions(alone), 0) and not gate_failure(Conclusions(guided), 0)
     assert "by the stand-in" in Path("run/report.md").read_text()
     with pytest.raises(RobustvitError, match="another stand-in"):
         robustvit.evaluate(*run, out="run")

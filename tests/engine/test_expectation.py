@@ -11,8 +11,9 @@ from torch.utils.data import TensorDataset
 from toys import Then, seeded
 
 import robustvit
-from robustvit.engine import probe
-from robustvit.report.content import Content
+from robustvit.analysis.conclusions import Conclusions
+from robustvit.analysis.gate import gate_failure
+from robustvit.evaluation.probe import outputs as probe
 
 NOISE = 0.5
 
@@ -81,6 +82,6 @@ def test_a_model_that_is_rarely_random_loses_nothing_to_luck_in_silence(problem,
     Path("s.yaml").write_text("cells: [{attack: pgd, eps: 0.001/255, steps: 30}]")
     summary = robustvit.evaluate(rare, data, "s.yaml")
     if source == "unreachable":
-        assert "deterministic" in Content(summary).gate_failure(0)
+        assert "deterministic" in gate_failure(Conclusions(summary), 0)
     else:
         assert summary.rows[1].accuracy > 97

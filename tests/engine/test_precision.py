@@ -23,6 +23,7 @@ from toys import (
 )
 
 import robustvit
+from robustvit.analysis.summary import Summary
 from robustvit.attacks.apgd import APGD
 from robustvit.attacks.cw import CW
 from robustvit.attacks.fgsm import FGSM
@@ -30,9 +31,9 @@ from robustvit.attacks.pgd import PGD
 from robustvit.attacks.square import Square
 from robustvit.attacks.targeted import TargetedPGD
 from robustvit.backends.cpu import TunedCpu
-from robustvit.engine import precision, runner
+from robustvit.evaluation.inference import passes
+from robustvit.evaluation.verify import rounding as precision
 from robustvit.models import shortcuts
-from robustvit.results.summary import Summary
 
 LONG_PGD = "cells: [{id: pgd, attack: pgd, eps: 0.15, step_size: 0.03}]"
 ON_A_CPU = {"device": "cpu"}
@@ -54,7 +55,7 @@ def when_reduced(before=None, after=None):
 @pytest.fixture
 def toys_are_stock(monkeypatch):
     """So that only the band and the sample, and not every verdict, go to fp32."""
-    monkeypatch.setattr(shortcuts, "STOCK_PACKAGES", (*shortcuts.STOCK_PACKAGES, "toys"))
+    monkeypatch.setattr(shortcuts, "LIBRARY_PACKAGES", (*shortcuts.LIBRARY_PACKAGES, "toys"))
 
 
 def off_the_grid(x):
@@ -87,7 +88,7 @@ def test_near_successes_and_near_misses_get_fp32s_verdict(monkeypatch, toys_are_
     assert 10 < exact.fooled.sum() < 290
     assert (found.fooled != exact.fooled).sum() <= 6
     if isinstance(attack, FGSM):  # without the band, the error shows
-        monkeypatch.setattr("robustvit.engine.passes.BAND_ERRORS", 0)
+        monkeypatch.setattr("robustvit.evaluation.inference.passes.BAND_ERRORS", 0)
         found = run_attack(attack, shifted, x, y, precision="bf16")
         assert not torch.equal(found.fooled, hard_model()(found.image).argmax(1) != y)
 
@@ -119,7 +120,7 @@ def test_square_goes_on_in_fp32_once_its_comparisons_are_close(monkeypatch, toys
     exact = fooled("fp32")
     assert fooled("bf16") == pytest.approx(exact, rel=0.015)
     # A narrow band leaves the rule about comparisons to do the work.
-    monkeypatch.setattr("robustvit.engine.passes.BAND_ERRORS", 1.5)
+    monkeypatch.setattr("robustvit.evaluation.inference.passes.BAND_ERRORS", 1.5)
     guarded = fooled("bf16")
     monkeypatch.setattr(precision, "MAX_CLOSE_SHARE", 1)
     assert fooled("bf16") < guarded - 0.01 * exact
@@ -196,7 +197,7 @@ def test_the_default_follows_the_processor_but_a_begun_run_goes_on_as_it_began(m
         )
 
     assert attack("bf16", seed=9).manifest["precision"] == "fp32"  # too small a model to gain
-    monkeypatch.setattr(runner, "MIN_FLOPS_FOR_REDUCING", 0)
+    monkeypatch.setattr(passes, "MIN_FLOPS_FOR_REDUCING", 0)
     for seed, (began, other) in enumerate([("fp32", "bf16"), ("bf16", "fp32")]):
         first = attack(began, seed=seed)
         expected = outcome_rows(first.folder)

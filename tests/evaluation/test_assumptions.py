@@ -26,7 +26,7 @@ from toys import (
 
 import robustvit
 from robustvit import RobustvitError
-from robustvit.keywords import in_python_terms
+from robustvit.utils.keywords import in_python_terms
 
 
 def test_outputs_with_two_pairs_swapped_stop_the_run(tmp_path):
@@ -114,6 +114,6 @@ def test_python_callers_are_told_of_keywords_and_the_command_of_options(command)
     assert in_python_terms(message) == (
         'give label_column= or split="all"; size=(24, 32), allow_chance=True goes on (`a --b`)'
     )
-    with pytest.raises(RobustvitError, match=r"^limit= must be"):
+    with pytest.raises(RobustvitError, match=r"^option: limit must be 1 or more"):
         robustvit.evaluate(hard_model(), digit_dataset(), "whitebox", limit=0)
     assert "--data nowhere:" in command("attack --suite clean --target toys:mlp --data nowhere")[2]

@@ -13,10 +13,9 @@ from toys import Then, digit_dataset, hard_model, outcome_rows, suite_file
 
 import robustvit
 from robustvit import RobustvitError
-from robustvit.attacks import attack_classes
-from robustvit.attacks.base import AnyNorm, WholeBatch
+from robustvit.attacks.base import ATTACKS, AnyNorm, WholeBatch
 from robustvit.attacks.fgsm import FGSM
-from robustvit.evaluation.behaviour import attack_trial
+from robustvit.evaluation.prepare.behaviour import attack_trial
 
 MODEL = """
 import os, helper, toys
@@ -152,10 +151,10 @@ def trace(attack):
 
 
 # The others are another library's code, or need a ViT.
-KINDS = [kind for kind in attack_classes().values() if not issubclass(kind, WholeBatch)]
-ATTACKS = [short(kind) for kind in KINDS]
-ATTACKS += [replace(attack, norm="l2") for attack in ATTACKS if isinstance(attack, AnyNorm)]
-OURS = {attack.full_name: attack for attack in ATTACKS}
+KINDS = [kind for kind in ATTACKS.values() if not issubclass(kind, WholeBatch)]
+SHORT = [short(kind) for kind in KINDS]
+SHORT += [replace(attack, norm="l2") for attack in SHORT if isinstance(attack, AnyNorm)]
+OURS = {attack.full_name: attack for attack in SHORT}
 
 
 @pytest.mark.parametrize("name", OURS)

@@ -22,12 +22,13 @@ from toys import (
 
 import robustvit
 from robustvit import RobustvitError
+from robustvit.analysis.conclusions import Conclusions
+from robustvit.analysis.gate import gate_failure
 from robustvit.attacks.bim import BIM
+from robustvit.attacks.bsr import BSR
 from robustvit.attacks.cw import CW
-from robustvit.attacks.diverse import BSR
 from robustvit.attacks.fgsm import FGSM
 from robustvit.attacks.losses import margin
-from robustvit.report.content import Content
 
 
 def run(cells, model=None, data=None, **options):
@@ -76,14 +77,14 @@ def test_steps_that_end_short_of_the_budget_are_marked_and_fail_the_gate(setting
 
 def test_the_papers_cells_keep_their_steps_and_say_so():
     summary = robustvit.evaluate(hard_model(), digit_dataset(), "whitebox", only="*-16,pgd5-8")
-    content = Content(summary)
-    marks = {cell: content.shortfall("Sequential", cell) for cell in summary.cells}
+    conclusions = Conclusions(summary)
+    marks = {cell: conclusions.shortfall("Sequential", cell) for cell in summary.cells}
     assert {cell: mark for cell, mark in marks.items() if mark} == {
         "pgd5-16": "10/255",
         "pgd7-16": "14/255",
         "worst/white-box-linf-16": "14/255",
     }
-    assert content.gate_failure(1) is None
+    assert gate_failure(conclusions, 1) is None
     assert "are the paper's, and end short" in (summary.folder / "report.md").read_text()
 
 
@@ -177,7 +178,7 @@ def test_a_subclass_takes_its_first_step_on_its_own_loss_and_shares_no_run():
     model, x, y = linear_problem()
     found = run_attack(TowardZero(eps=0.1, steps=1), model, x, y, transfer=True)
     expected = (x + 0.1 * model[1].weight[0].sign().view(x.shape[1:])).clamp(0, 1)
-    assert torch.allclose(found.image, expected) and not TowardZero.nests
+    assert torch.allclose(found.image, expected) and not TowardZero.shares_prefix
 
 
 def test_cw_goes_on_until_it_is_wrong_by_kappa():
@@ -208,7 +209,7 @@ def test_the_replica_scores_plain_top1_on_the_returned_image_as_the_authors_scri
 
 
 def test_bsr_takes_its_references_20_copies():
-    assert BSR(eps=0.1).last_age == 10 * 20
+    assert BSR(eps=0.1).total_steps == 10 * 20
 
 
 @pytest.mark.parametrize("size", [(24, 32), (32, 24), (14, 14), (4, 9)])

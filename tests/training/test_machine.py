@@ -7,8 +7,10 @@ from toys import CPU
 
 import robustvit
 from robustvit.backends import onednn
-from robustvit.data.preprocessing import Preprocessing
-from robustvit.training.machine import tune
+from robustvit.config.options import TrainingOptions
+from robustvit.config.preprocessing import Preprocessing
+from robustvit.config.recipe import read_recipe
+from robustvit.training.compute import choose_compute
 
 
 @pytest.mark.parametrize(
@@ -26,8 +28,13 @@ def test_a_cpu_trains_in_bf16_where_that_pays(
     monkeypatch, has_bf16, parameters, mixed, asked, expected
 ):
     monkeypatch.setattr(onednn, "has_fast_bf16", lambda: has_bf16)
-    feed = SimpleNamespace(shape=Preprocessing(), recipe=SimpleNamespace(mixed_precision=mixed))
-    assert tune(feed, parameters, CPU, asked, None, None, None).backend.precision == expected
+    feed = SimpleNamespace(
+        shape=Preprocessing(), recipe=read_recipe("digits", {"mixed_precision": mixed})
+    )
+    assert (
+        choose_compute(feed, parameters, CPU, TrainingOptions(precision=asked)).backend.precision
+        == expected
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,14 @@
 import pytest
 from torch import nn
 
-from robustvit.training.networks import starting_point
+from robustvit.config.recipe import read_recipe
+from robustvit.training.initial_model import initial_model
 from robustvit.training.objectives import make_objective
-from robustvit.training.recipe import read_recipe
 
 
 def test_the_noisy_label_model_starts_as_its_authors_does():
     recipe = read_recipe("noisy-labels", {"jigsaw": True, "arch": "deit-tiny"})
-    start = starting_point(recipe, ("a", "b"), (3, 224, 224))
+    start = initial_model(recipe, ("a", "b"), (3, 224, 224))
     assert float(start.model.network.cls_token.detach().std()) == pytest.approx(0.02, rel=0.25)
     for layer in make_objective(start, recipe).jigsaw_heads():
         if isinstance(layer, nn.Linear):

@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustvit.attacks.randomness import uniform
+from robustvit.config.recipe import Recipe
 from robustvit.data.image_set import ImageSet
 from robustvit.models.jigsaw import JigsawBranch
 from robustvit.models.nested import NestedPair
-from robustvit.models.shortcuts import features
-from robustvit.training.feed import Batch
-from robustvit.training.networks import Start, xavier
+from robustvit.models.timm_internals import features
+from robustvit.training.initial_model import InitialModel, xavier
+from robustvit.training.loader import Batch
 from robustvit.training.ranks import Ranks
-from robustvit.training.recipe import Recipe
 
 # Means over a batch. Accuracies are in percent.
 Measures = dict[str, Tensor]
@@ -28,19 +28,19 @@ class Objective(nn.Module, ABC):
     # `prepare` compares images, so every rank shows it the whole batch, and cuts it up afterwards.
     prepares_whole_batch = False
 
-    def __init__(self, start: Start, recipe: Recipe) -> None:
+    def __init__(self, initial: InitialModel, recipe: Recipe) -> None:
         super().__init__()
-        self.model, self.recipe = start.model, recipe
-        network = start.model.network
+        self.model, self.recipe = initial.model, recipe
+        network = initial.model.network
         self.nets: list[Any] = list(network.nets) if isinstance(network, NestedPair) else [network]
         self.branches: Any = nn.ModuleList()
-        for net, inherited in zip(self.nets, start.jigsaw_heads, strict=True):
+        for net, inherited in zip(self.nets, initial.jigsaw_heads, strict=True):
             if recipe.has_branch:
-                branch = JigsawBranch(net, recipe.mask_ratio, recipe.jigsaw_positions)
+                branch = JigsawBranch(net, recipe.loss.mask_ratio, recipe.loss.jigsaw_positions)
                 # Another input size has other places, and needs a new head.
                 if inherited and len(inherited["4.bias"]) == branch.places:
                     branch.head.load_state_dict(inherited)
-                elif recipe.weight_init == "xavier":
+                elif recipe.model.weight_init == "xavier":
                     xavier(branch.head)
                 self.branches.append(branch)
 
@@ -85,7 +85,7 @@ class Objective(nn.Module, ABC):
         }
 
     def with_jigsaw(self, class_loss: Tensor, jigsaw: Measures) -> Measures:
-        total = class_loss + self.recipe.eta * jigsaw["jigsaw_loss"] if jigsaw else class_loss
+        total = class_loss + self.recipe.loss.eta * jigsaw["jigsaw_loss"] if jigsaw else class_loss
         return {"loss": total, "class_loss": class_loss, **jigsaw}
 
 

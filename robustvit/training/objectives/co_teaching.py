@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robustvit.models.nested import nested_logits
-from robustvit.models.shortcuts import features
-from robustvit.training.feed import Batch
+from robustvit.models.timm_internals import features
+from robustvit.training.loader import Batch
 from robustvit.training.objectives.base import Measures, percent
 from robustvit.training.objectives.by_image import ScoredByImage
 
@@ -38,7 +38,7 @@ class CoTeaching(ScoredByImage):
                 found = features(net, self.model.normalize(batch.x[rows]))
                 logits = nested_logits(net, found, self._kept).float()
             loss = F.cross_entropy(logits, batch.label[rows], reduction="none")
-            trusted = max(int(len(rows) * (1 - self.recipe.forget_rate)), 1)
+            trusted = max(int(len(rows) * (1 - self.recipe.loss.forget_rate)), 1)
             picks.append(batch[rows[loss.argsort()[:trusted]]])
         self.train()
         odds, generator = (

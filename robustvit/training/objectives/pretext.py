@@ -2,19 +2,19 @@
 
 from torch import Tensor
 
-from robustvit.training.feed import Batch
-from robustvit.training.networks import Start
+from robustvit.config.recipe import Recipe
+from robustvit.training.initial_model import InitialModel
+from robustvit.training.loader import Batch
 from robustvit.training.objectives.base import Measures
 from robustvit.training.objectives.by_image import ScoredByImage
-from robustvit.training.recipe import Recipe
 
 
 class Pretext(ScoredByImage):
     chosen_by = "jigsaw_accuracy"
 
-    def __init__(self, start: Start, recipe: Recipe) -> None:
-        super().__init__(start, recipe)
-        if hasattr(self.nets[0], "pos_embed") and not recipe.jigsaw_positions:
+    def __init__(self, initial: InitialModel, recipe: Recipe) -> None:
+        super().__init__(initial, recipe)
+        if hasattr(self.nets[0], "pos_embed") and not recipe.loss.jigsaw_positions:
             self.nets[0].pos_embed.requires_grad_(False)  # DDP waits for every trainable weight
 
     def forward(self, batch: Batch) -> Measures:  # type: ignore[override]

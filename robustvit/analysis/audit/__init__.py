@@ -1,0 +1,1 @@
+"""Checks for the known signs of an evaluation that has failed."""

@@ -1,0 +1,226 @@
+"""Match the classes that data names to a model's outputs, or say why they do not match."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence, Set
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from timm.data import ImageNetInfo
+
+from robustvit.data.image_set import ImageSet, natural_order
+from robustvit.errors import RobustvitError, some_of
+from robustvit.utils.facts import Fact, Origin
+from robustvit.utils.files import read_text
+
+# The program that trained a model on class folders.
+Framework = Literal["timm", "torchvision"]
+# In place of a mapping: the data's own numbering is the model's.
+BY_POSITION: dict[str, int] = {}
+
+
+@cache
+def imagenet_classes() -> tuple[str, ...]:
+    return tuple(ImageNetInfo().label_names())
+
+
+def is_placeholder(classes: Sequence[str]) -> bool:
+    """`#0`, `#1`, … stand for classes of which only the number is known."""
+    return all(name == f"#{index}" for index, name in enumerate(classes))
+
+
+def placeholders(count: int) -> tuple[str, ...]:
+    return tuple(f"#{index}" for index in range(count))
+
+
+def classes_for(outputs: int) -> tuple[str, ...]:
+    """What a model is taken to predict when nothing names its classes."""
+    return imagenet_classes() if outputs == 1000 else placeholders(outputs)
+
+
+def timm_order(name: str) -> list[tuple[int, str]]:
+    """timm numbers class folders without regard to case, and with 2 before 10."""
+    return natural_order(name.lower())
+
+
+def model_labels(
+    images: ImageSet, classes: tuple[str, ...], model: str, framework: Framework | None = None
+) -> np.ndarray:
+    """For each image, the index of its class among the outputs of the model called `model`.
+
+    If `classes` are only placeholders, the `framework` tells how names became numbers.
+    """
+    if images.yes_or_no and len(classes) != 2:
+        raise RobustvitError(
+            "that --label-column is one of several columns of 0 and 1, so it fits two classes, "
+            f"and {model} has {len(classes)}; leave it out if there is a column for each class"
+        )
+    present = [images.classes[index] for index in np.unique(images.targets)]
+    index_of = _match(images, present, classes, model, framework)
+    if index_of is BY_POSITION:  # names can repeat, as ImageNet's two cranes do
+        return images.targets
+    return np.array([index_of.get(name, -1) for name in images.classes])[images.targets]
+
+
+def class_order(
+    images: ImageSet, classes: tuple[str, ...], origin: Origin, framework: Framework | None
+) -> Fact:
+    """How `model_labels` matches them. `origin` is that of the model's class names."""
+    by_number = images.numbered or all(map(str.isdecimal, images.classes))
+    if not is_placeholder(classes):
+        whose = "ImageNet's classes" if classes == imagenet_classes() else "classes by name"
+        return Fact(whose, origin)
+    if images.base_is_stated:
+        return Fact("classes by number", "stated")
+    if framework and (images.from_folders or not by_number):
+        return Fact(f"classes in {framework}'s order", "read")
+    return Fact("classes by number" if by_number else "classes in sorted order", "assumed")
+
+
+def _match(
+    images: ImageSet,
+    present: list[str],
+    classes: tuple[str, ...],
+    model: str,
+    framework: Framework | None,
+) -> dict[str, int]:
+    all_numbers = all(name.isdecimal() for name in present)
+    if all_numbers and images.base_is_stated:
+        return _by_number(images, present, len(classes), model)
+    if is_placeholder(classes):
+        unnamed = _for_unnamed(images, len(classes), all_numbers, model, framework)
+        if unnamed is not None:
+            return unnamed
+
+    exact = _positions(classes)
+    loose = _spellings(classes)
+    candidates = {n: {exact[n]} if n in exact else loose.get(_plain(n), set()) for n in present}
+    distinct_names = len(set(images.classes)) == len(images.classes)
+    if distinct_names and all(len(found) == 1 for found in candidates.values()):
+        return {name: found.pop() for name, found in candidates.items()}
+
+    if all_numbers and not all(name.isdecimal() for name in classes):
+        return _by_number(images, present, len(classes), model)
+    # `--classes` can give the data's own numbers in the order of the outputs.
+    if (
+        images.numbered
+        and distinct_names
+        and set(classes) == set(map(str, range(len(images.classes))))
+    ):
+        return {name: exact[str(number)] for number, name in enumerate(images.classes)}
+    # Bare indices, or all of ImageNet under names that the source has spelt in its own way.
+    if (is_placeholder(images.classes) and len(images.classes) <= len(classes)) or (
+        images.numbered and len(images.classes) == 1000 and classes == imagenet_classes()
+    ):
+        return BY_POSITION
+
+    if vague := [name for name, found in candidates.items() if len(found) > 1]:
+        meanings = some_of(classes[index] for index in sorted(candidates[vague[0]]))
+        raise RobustvitError(f"the class name {vague[0]} could mean {meanings}; use one of those")
+    unknown = some_of(name for name, found in candidates.items() if not found)
+    known = "ImageNet's" if classes == imagenet_classes() else some_of(classes)
+    hint = "; --classes FILE names them" if is_placeholder(classes) else ""
+    raise RobustvitError(
+        f"{model} does not know these classes of {images.source}: {unknown}. "
+        f"Its {len(classes)} classes are {known}{hint}"
+    )
+
+
+def _positions(names: Sequence[str]) -> dict[str, int]:
+    return {name: index for index, name in enumerate(names)}
+
+
+def _for_unnamed(
+    images: ImageSet, count: int, all_numbers: bool, model: str, framework: Framework | None
+) -> dict[str, int] | None:
+    """A model without class names was trained on the data's own numbering, if that is clear."""
+    if images.numbered:
+        return BY_POSITION if len(images.classes) <= count else None
+    if len(images.classes) != count or (all_numbers and not images.from_folders):
+        return None
+    if framework == "timm":
+        return _positions(sorted(images.classes, key=timm_order))
+    as_imagefolder = sorted(images.classes)
+    if all_numbers and not framework and as_imagefolder != list(images.classes):
+        raise RobustvitError(
+            f"{model} could order the folders of {images.source} by number, or as ImageFolder "
+            "does, with 10 before 2; say which with --label-base or --classes"
+        )
+    return _positions(as_imagefolder)
+
+
+def first_number(numbers: Set[int], count: int, what: str, has_void: bool = False) -> int:
+    """Whether labels of `count` classes start at 0 or at 1, where they themselves show it.
+
+    With `has_void`, as among a picture's pixels, a 0 may also stand for no class.
+    """
+    if count in numbers and (has_void or 0 not in numbers):
+        return 1
+    if 0 in numbers and not has_void:
+        return 0
+    if max(numbers, default=count) > count:
+        return 1  # the caller names the labels that fit neither way
+    zero = ", with 0 for an unlabelled pixel" if has_void else ""
+    raise RobustvitError(
+        f"{what} run from {min(numbers, default=0)} to {max(numbers, default=0)}, so they could "
+        f"count from 0 or from 1{zero}; say which with --label-base"
+    )
+
+
+def _by_number(images: ImageSet, present: list[str], count: int, model: str) -> dict[str, int]:
+    numbers = [int(name) for name in images.classes if name.isdecimal()]
+    base = images.label_base
+    if base is None:
+        base = first_number(set(numbers), count, f"the labels of {images.source}")
+    if outside := [name for name in present if not 0 <= int(name) - base < count]:
+        raise RobustvitError(
+            f"{model} has classes {base} to {count - 1 + base}, but {images.source} "
+            f"has labels {some_of(outside)}"
+        )
+    return {name: int(name) - base for name in present}
+
+
+@cache
+def _spellings(classes: tuple[str, ...]) -> dict[str, set[int]]:
+    """Each class under its own name and, for a synset, under its English ones."""
+    english = _english_names()
+    spellings = defaultdict(set)
+    for index, name in enumerate(classes):
+        words = english.get(name, name)
+        for spelling in (name, words, *(words.split(",") if name in english else ())):
+            spellings[_plain(spelling)].add(index)
+    return dict(spellings)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+
+
+@cache
+def _english_names() -> dict[str, str]:
+    return ImageNetInfo().label_descriptions(as_dict=True)
+
+
+def readable_name(name: str) -> str:
+    return _english_names()[name].split(",")[0] if name in _english_names() else name
+
+
+def class_names(classes: Any) -> tuple[str, ...]:
+    """The names in `classes`: a list, or the path of a file with one on each line."""
+    if isinstance(classes, str | Path):
+        classes = _listed(read_text(Path(classes), 16 << 20))
+    names = tuple(map(str, classes))
+    if not names:
+        raise RobustvitError("--classes names no class")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise RobustvitError(f"--classes repeats {some_of(repeated)}")
+    return names
+
+
+def _listed(text: str) -> Iterator[str]:
+    for line in filter(None, (line.strip(" \t\xa0,;") for line in text.splitlines())):
+        # A spreadsheet quotes a name that has a comma in it.
+        yield line[1:-1].replace('""', '"') if re.fullmatch('".+"', line) else line

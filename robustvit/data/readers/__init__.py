@@ -1,0 +1,1 @@
+"""The kinds of data that `--data` can name. Each has a file of its own."""

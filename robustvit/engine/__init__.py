@@ -1,1 +1,0 @@
-"""Plan a suite, schedule it, and verify each verdict."""

@@ -1,0 +1,1 @@
+"""Stream the images through the jobs, and store the outcomes."""

@@ -1,0 +1,1 @@
+"""Run a probed model: its classes, back end, precision and batch size."""

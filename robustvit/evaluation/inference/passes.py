@@ -1,0 +1,200 @@
+"""Choose a model's back end and precision. One is used only if it agrees with the reference."""
+
+import logging
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from robustvit.attacks.losses import log_odds
+from robustvit.backends.base import Backend
+from robustvit.backends.choice import tuned_backend
+from robustvit.backends.gradients import input_gradient
+from robustvit.evaluation.inference.classes import OutputClasses
+from robustvit.evaluation.probe.outputs import OutputProbe
+from robustvit.evaluation.verify.rounding import (
+    BAND_ERRORS,
+    MIN_FLOPS_FOR_REDUCING,
+    breaks_band,
+    error_scale,
+    rounding_error,
+)
+from robustvit.models.classifier import Classifier, resized
+from robustvit.models.shortcuts import Function, shortcut
+from robustvit.utils.devices import is_out_of_memory
+
+log = logging.getLogger(__name__)
+# In fp32 and in reduced precision, as shares of the logits' range and of the gradient's length.
+MAX_LOGIT_ERROR, MAX_GRADIENT_ERROR = (1e-3, 0.2), (0.02, 0.5)
+
+
+def agree(exact: Tensor, logits: Tensor, reduced: bool = False) -> bool:
+    """Whether only rounding tells these logits from the reference's."""
+    finite = exact[exact.isfinite()]
+    if not len(finite):
+        return False
+    spread = finite.max() - finite.min()
+    errors = rounding_error(exact, logits)[exact.amax(1).isfinite()]
+    return bool((errors <= MAX_LOGIT_ERROR[reduced] * spread).all())
+
+
+class RedoInFlight(Exception):
+    """The model now runs in a more exact way, so unfinished work has to start again."""
+
+
+@dataclass(eq=False)
+class Pass:
+    """`logits` maps [0,1] images to logits, as `backend` computes them."""
+
+    backend: Backend
+    logits: Function
+    # How far rounding moved the logits against each other on the probe's image.
+    error: float = 0.0
+
+    def band(self, exact: Tensor, rounded: Tensor) -> Tensor:
+        """Each image's rounding band, from its clean logits in fp32 and in this pass."""
+        return BAND_ERRORS * error_scale(exact, rounded, self.backend.dtype).clamp(min=self.error)
+
+
+class Passes:
+    """The ways to compute one model's logits, each built at first need."""
+
+    def __init__(self, classifier: Classifier, probe: OutputProbe, classes: OutputClasses) -> None:
+        self.classifier, self.probe, self._classes = classifier, probe, classes
+        self.device = probe.image.device
+        self.reference = Pass(Backend(self.device), self._as_logits(classifier.network))
+        # The precision of the search. fp32 decides whatever is near the boundary.
+        self.precision = "fp32"
+        self.compiles = False
+        # A defence's steps and jumps leave no rounding band to rely on.
+        self.keeps_to_reference = False
+        # Traced now, since fx patches every module while it works and decoding threads come later.
+        self._network = None if probe.is_random else shortcut(classifier.network)
+        self.use(tuned_backend(self.device))
+
+    def use(self, kind: type[Backend]) -> None:
+        self.kind = kind
+        self._built: dict[str, Pass] = {}
+        self._unfused: dict[Pass, Pass] = {}
+        self._chosen: dict[tuple[str, bool], Pass] = {}
+
+    def select(self, reduced: bool, gradient: bool) -> Pass:
+        """The fastest sound pass in the search's precision if `reduced`, and otherwise in fp32."""
+        if self.keeps_to_reference:
+            return self.reference
+        key = (self.precision if reduced else "fp32", gradient)
+        if key not in self._chosen:
+            self._chosen[key] = self._choose(*key)
+        return self._chosen[key]
+
+    def reduces(self, gradient: bool) -> bool:
+        """Whether a search with or without gradients runs in reduced precision."""
+        return self.precision != "fp32" and self.select(True, gradient).backend.is_reduced
+
+    @property
+    def gains_from_reducing(self) -> bool:
+        return self.probe.profile.flops >= MIN_FLOPS_FOR_REDUCING and not self.probe.is_random
+
+    def start_compiling(self) -> None:
+        self.use(tuned_backend(self.device, compile=True))
+        self.compiles = True
+
+    def fall_back(self) -> bool:
+        """After a failure, go on in a plainer way. False if there is none."""
+        if self.compiles:
+            self.compiles = False
+        elif any(chosen is not self.reference for chosen in self._chosen.values()):
+            self.use(Backend)
+        else:
+            return False
+        return True
+
+    def check_rounding(self, exact: Tensor, rounded: Tensor, band: Tensor) -> None:
+        """Stop reducing if fp32 shows that these margins' bands were too narrow."""
+        if breaks_band(exact, rounded, band).any():
+            was, self.precision = self.precision, "fp32"
+            raise RedoInFlight(
+                f"{self.classifier.name} rounded worse in {was} than its clean images showed, so "
+                "it went on in fp32. With --precision fp32, its earlier outcomes are exact too."
+            )
+
+    def unfused(self, chosen: Pass) -> Pass:
+        """The same pass with separate calls for its activations, so that they can be smoothed."""
+        if chosen is self.reference or not self.probe.profile.is_library_model:
+            return chosen
+        if chosen not in self._unfused:
+            # A back end fuses only the kinds of network that it knows.
+            assert self._network is not None
+            network = chosen.backend.prepare(partial(self._network), self.probe.profile)
+            self._unfused[chosen] = replace(chosen, logits=self._as_logits(network))
+        return self._unfused[chosen]
+
+    def _choose(self, precision: str, gradient: bool) -> Pass:
+        # Two passes of a random model cannot be compared.
+        if self._network is None or self.kind is Backend:
+            return self.reference
+        backend = self.kind(self.device, precision)
+        if backend.is_plain(self.probe.profile) and self._network is self.classifier.network:
+            return self.reference
+        try:
+            if precision not in self._built:
+                network = backend.prepare(self._network, self.probe.profile)
+                self._built[precision] = Pass(backend, self._as_logits(network))
+            if self._matches(self._built[precision], gradient):
+                return self._built[precision]
+        except Exception as error:  # the model is the user's code, in a setting that is new to it
+            if is_out_of_memory(error):
+                raise
+            log.debug("%s fails in tuned %s.", self.classifier.name, precision, exc_info=True)
+        if not backend.is_reduced:
+            return self.reference
+        what = "gradient" if gradient else "output"
+        log.info(
+            "%s loses its %s in %s, so it runs in fp32.", self.classifier.name, what, precision
+        )
+        return self.select(False, gradient)
+
+    def _matches(self, tuned: Pass, gradient: bool) -> bool:
+        reduced = tuned.backend.is_reduced
+        logits, found = self.on_probe(tuned, gradient)
+        tuned.error = float(error_scale(self._exact_logits, logits, tuned.backend.dtype))
+        if not agree(self._exact_logits, logits, reduced):
+            return False
+        if not gradient:
+            return True
+        exact = self.exact_gradient
+        return bool((found - exact).norm() <= MAX_GRADIENT_ERROR[reduced] * exact.norm())
+
+    def on_probe(self, chosen: Pass, gradient: bool) -> tuple[Tensor, Tensor]:
+        """The probe's logits and, if asked for, their gradient."""
+        x = self.probe.image.clone().requires_grad_(gradient)
+        with torch.set_grad_enabled(gradient):
+            logits = chosen.backend.map(chosen.logits, x, self.probe.profile)
+            return logits.detach(), input_gradient(
+                log_odds(logits, self._exact_logits.argmax(1)), x
+            )
+
+    @cached_property
+    def exact_gradient(self) -> Tensor:
+        return self.on_probe(self.reference, gradient=True)[1]
+
+    @cached_property
+    def _exact_logits(self) -> Tensor:
+        return self._as_logits(lambda x: self.probe.output)(self.probe.image)
+
+    def _as_logits(self, network: Function) -> Function:
+        """`network` with the normalisation before it, and its outputs turned into logits."""
+        return partial(self._logits, network)
+
+    def _logits(self, network: Function, x: Tensor) -> Tensor:
+        x = self.classifier.normalize(resized(x, self.classifier.preprocessing.size))
+        output, activation = (
+            self._classes.competing(network(x).float()),
+            self.probe.final_activation,
+        )
+        if activation is None:
+            return output
+        # For a softmax this gives the logits up to a shift, which no loss notices.
+        odds = output / (1 - output).clamp(min=1e-8) if activation == "sigmoid" else output
+        return odds.clamp(min=1e-37).log()

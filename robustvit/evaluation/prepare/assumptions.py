@@ -1,0 +1,229 @@
+"""Check what was assumed about a model against the images, before any figure rests on it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
+
+import numpy as np
+import torch
+from scipy.special import bdtrc
+from torch import Tensor
+
+from robustvit.analysis.statistics import interval
+from robustvit.config.preprocessing import MAX_SMALL_IMAGE_SIDE, Preprocessing
+from robustvit.data.checking import usual_shape
+from robustvit.data.image_set import ImageSet
+from robustvit.data.labels.classes import class_order, imagenet_classes, is_placeholder
+from robustvit.data.stream import chunks
+from robustvit.errors import RobustvitError
+from robustvit.evaluation.inference.prepared_model import PreparedModel
+from robustvit.evaluation.prepare.class_order import better_order, is_clear, order_gain
+from robustvit.evaluation.prepare.images import Selection
+from robustvit.evaluation.probe.outputs import ModelFailed, seeded_pass
+from robustvit.evaluation.verify.predictions import is_usable
+from robustvit.models.classifier import Classifier
+from robustvit.utils.devices import is_out_of_memory
+
+MAX_IMAGES = 256
+# The checks go on to more images only while an alternative gets this many more right.
+SAMPLE_SIZES, MIN_LEAD = (64, 256, 1024), 3
+IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+CIFAR = ((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.201))
+MNIST = ((0.1307,), (0.3081,))
+# None, centred, from -1 to 1, and from 0 to 255.
+FOR_ANY_IMAGES = (((0.0,), (1.0,)), ((0.5,), (1.0,)), ((0.5,), (0.5,)), ((0.0,), (1 / 255,)))
+# For an image that is unreadable, or whose outputs are not finite.
+NO_CLASS = -1
+MODEL_LIBRARIES = ("timm.models.", "torchvision.models.")
+
+
+def check_assumptions(
+    models: Iterable[PreparedModel], selection: Selection, allow_chance: bool
+) -> None:
+    for model in models:
+        model.classes.labels(selection.images)  # an unknown class is an error in any case
+        if not allow_chance and (reasons := list(filter(None, doubts_about(model, selection)))):
+            raise RobustvitError(". ".join([*reasons, "--allow-chance goes on anyway"]))
+
+
+def doubts_about(model: PreparedModel, selection: Selection) -> tuple[str | None, str | None]:
+    """Two sentences or None: that it is at chance, and that another setting is clearly better."""
+    if not selection.images.labelled:
+        return None, None
+    ours = _Predictions(model, model.classifier, selection.images)
+    return _at_chance(ours), _better_setting(ours, selection.available)
+
+
+def _better_setting(ours: "_Predictions", available: ImageSet) -> str | None:
+    """Another class order, normalisation or size. `available` may have more images to judge by."""
+    model, images = ours.model, ours.images
+    if images.adversarial:
+        return None
+    classifier, variants = model.classifier, list(_other_inputs(model, images))
+    order = class_order(
+        images, model.classes.all_names, classifier.origin("classes"), classifier.framework
+    )
+    order_is_open = is_placeholder(model.classes.all_names) and order.origin != "read"
+    if not (variants or order_is_open):
+        return None
+    if len(available) > len(images) < SAMPLE_SIZES[-1]:
+        images = available.sample(SAMPLE_SIZES[-1], seed=0)
+        ours = _Predictions(model, classifier, images)
+    spread = images.spread_order(seed=0)
+    others = [_Predictions(model, variant, images) for variant in variants]
+    names = dict(zip(ours.labels.tolist(), images.labels, strict=True))
+    for count in SAMPLE_SIZES:
+        rows = spread[:count][ours.classes(spread[:count]) != NO_CLASS]
+        predicted, labels, correct = ours.classes(rows), ours.labels[rows], ours.correct(rows)
+        if _lacks_its_normalisation(model) and correct > 0.2 * len(rows):
+            return (
+                f"{model.name} is a trained ImageNet network, and nothing normalises its input; "
+                "give its --mean and --std, which are 0 and 1 if it takes [0,1] pixels"
+            )
+        order_is_open = order_is_open and order_gain(predicted, labels) >= MIN_LEAD
+        others = [o for o in others if count <= MAX_IMAGES and _is_ahead(o, ours, rows)]
+        # Each is the number of images that it gets right, and what the user should do.
+        better = [
+            (other.correct(rows), _advice(other.classifier.preprocessing, classifier))
+            for other in others
+            if _is_clearly_better(other, ours, rows)
+        ]
+        if order_is_open and (found := better_order(predicted, labels, names, len(model.classes))):
+            better.append(found)
+        if better:
+            most, advice = max(better)
+            figure = f"{correct} of {len(rows)} clean images right"
+            return f"{classifier.name} gets {figure}, but {most} {advice}"
+        if not (others or order_is_open):
+            break
+    return None
+
+
+class _Predictions:
+    """What `classifier`, which is the model's own or a variant of it, predicts for some images."""
+
+    def __init__(self, model: PreparedModel, classifier: Classifier, images: ImageSet) -> None:
+        self.model, self.classifier, self.images = model, classifier, images
+        self.labels = np.asarray(model.classes.labels(images))
+        self._classes = np.full(len(images), NO_CLASS)
+        self._is_done = np.zeros(len(images), dtype=bool)
+
+    def classes(self, rows: np.ndarray) -> np.ndarray:
+        new, shape = rows[~self._is_done[rows]], self.classifier.preprocessing
+        self._is_done[new] = True
+        growth = max(shape.values // self.model.preprocessing.values, 1)
+        size = max(self.model.batch_size.images // growth, 1)
+        # A variant may fail on its input, and is then no variant.
+        with nullcontext() if self.classifier is self.model.classifier else suppress(ModelFailed):
+            for read, x in chunks(self.images, new, shape, size, passed_over=[]):
+                if len(read):
+                    self._classes[read] = self._top_classes(x.to(self.model.device)).cpu().numpy()
+        return self._classes[rows]
+
+    def are_right(self, rows: np.ndarray) -> np.ndarray:
+        return self.classes(rows) == self.labels[rows]
+
+    def correct(self, rows: np.ndarray) -> int:
+        return int(self.are_right(rows).sum())
+
+    @torch.no_grad()
+    def _top_classes(self, x: Tensor) -> Tensor:
+        model = self.model
+        try:
+            is_own = self.classifier is model.classifier
+            logits = (
+                model(x) if is_own else model.classes.competing(seeded_pass(self.classifier, x))
+            )
+        except (RuntimeError, MemoryError) as error:
+            if len(x) == 1 or not is_out_of_memory(error):
+                raise
+        else:
+            return torch.where(is_usable(logits), logits.argmax(1), NO_CLASS)
+        return torch.cat([self._top_classes(half) for half in x.chunk(2)])
+
+
+def _is_ahead(other: _Predictions, ours: _Predictions, rows: np.ndarray) -> bool:
+    theirs, shape = other.classifier.preprocessing, ours.classifier.preprocessing
+    # A model that needs a larger input, or pixels up to 255, scores low without.
+    is_drastic = theirs.values > shape.values or min(theirs.std) < 0.01
+    if is_drastic and 2 * ours.correct(rows) > len(rows):
+        return False
+    # Only where ours is wrong can another win, so most are shown few images.
+    wrong = rows[~ours.are_right(rows)]
+    if len(wrong) < MIN_LEAD or other.correct(wrong) < MIN_LEAD:
+        return False
+    return other.correct(rows) - ours.correct(rows) >= MIN_LEAD
+
+
+def _is_clearly_better(other: _Predictions, ours: _Predictions, rows: np.ndarray) -> bool:
+    is_right = ours.are_right(rows)
+    wins, losses = other.correct(rows[~is_right]), int((~other.are_right(rows[is_right])).sum())
+    # A module is meant to take [0,1] pixels, and more contrast helps a little on any dim ones.
+    least = (~is_right).sum() / 4 if ours.classifier.is_plain_module else 0
+    return is_clear(wins, losses) and wins - losses >= least
+
+
+def _other_inputs(model: PreparedModel, images: ImageSet) -> Iterator[Classifier]:
+    """The model under other usual values of the settings that were assumed."""
+    classifier, shape = model.classifier, model.preprocessing
+    is_normalised_inside = classifier.is_plain_module and model.profile.normalises
+    if (
+        classifier.origin("mean") == classifier.origin("std") == "assumed"
+        and not is_normalised_inside
+    ):
+        is_small = max(shape.size) <= MAX_SMALL_IMAGE_SIDE
+        published = (
+            [MNIST] if shape.channels == 1 else [IMAGENET, CIFAR] if is_small else [IMAGENET]
+        )
+        for mean, std in (*FOR_ANY_IMAGES, *published):
+            if not (np.allclose(mean, shape.mean) and np.allclose(std, shape.std)):
+                yield classifier.variant({"mean": mean, "std": std})
+    if classifier.origin("size") == "assumed":
+        own, default = usual_shape(images)[1:], Preprocessing().size
+        if max(own) < max(shape.size):
+            yield classifier.variant({"size": own})
+        elif max(shape.size) < max(default):
+            yield classifier.variant({"size": default})
+
+
+def _lacks_its_normalisation(model: PreparedModel) -> bool:
+    """timm's and torchvision's weights all expect one, though they often do well enough without."""
+    classifier = model.classifier
+    is_from_library = type(classifier.network).__module__.startswith(MODEL_LIBRARIES)
+    is_bare = classifier.is_plain_module and is_from_library and not model.profile.normalises
+    return (
+        is_bare
+        and classifier.origin("std") == "assumed"
+        and model.classes.all_names == imagenet_classes()
+    )
+
+
+def _advice(better: Preprocessing, classifier: Classifier) -> str:
+    mean, std = (",".join(f"{v:.6g}" for v in values) for values in (better.mean, better.std))
+    options = f"--mean {mean} and --std {std}"
+    if better.size != classifier.preprocessing.size:
+        options = f"--input-size {'x'.join(map(str, dict.fromkeys(better.size)))}"
+    return f"with {options}. State the settings that it was trained with"
+
+
+def _at_chance(ours: _Predictions) -> str | None:
+    """Looks at ever more images, and stops as soon as the model is clearly better than chance."""
+    model, images = ours.model, ours.images
+    order = images.spread_order(seed=0)[:MAX_IMAGES]
+    chance = 1 / len(model.classes)
+    seen = correct = 0
+    while seen < len(order):
+        part = order[seen : seen + min(max(seen, 2), model.batch_size.images)]
+        correct += ours.correct(part)
+        seen += len(part)
+        # With many classes, a few hits are rare by luck and still no sign of a working model.
+        if correct >= 0.1 * seen and bdtrc(correct - 1, seen, chance) < 1e-3:
+            return None
+    if interval(correct, seen)[1] / 100 < chance + 0.2 * (1 - chance) and (
+        correct < 0.02 * seen or bdtrc(correct - 1, seen, chance) > 1e-3
+    ):
+        return (
+            f"{model.name} gets {correct} of {seen} clean images right, about chance. "
+            "Likely causes: labels that count from 1, another class order, the wrong "
+            "normalisation, or untrained weights"
+        )
+    return None

@@ -1,0 +1,77 @@
+"""Gather and check all that a run needs: its images, models and cells."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from robustvit.config.options import EvaluationOptions
+from robustvit.data.source import DataSource
+from robustvit.evaluation.inference.prepared_model import PreparedModel
+from robustvit.evaluation.plan.adaptive import with_adaptive_cells
+from robustvit.evaluation.plan.cells import Cell, Suite
+from robustvit.evaluation.prepare.assumptions import check_assumptions
+from robustvit.evaluation.prepare.images import Selection, select_images
+from robustvit.evaluation.prepare.model_input import fitted_to_images
+from robustvit.evaluation.prepare.models import as_target, load_helpers, load_targets, prepared
+from robustvit.evaluation.prepare.surrogates import choose_surrogates
+from robustvit.models.classifier import Classifier
+from robustvit.models.specs import ModelSpec
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Setup:
+    selection: Selection
+    targets: list[PreparedModel]
+    surrogates: dict[str, PreparedModel]
+    suite: Suite
+    cells: list[Cell]
+
+    @property
+    def models(self) -> list[PreparedModel]:
+        return [*self.targets, *self.surrogates.values()]
+
+
+@contextmanager
+def set_up(
+    given: Sequence[ModelSpec],
+    source: DataSource,
+    suite: Suite,
+    device: torch.device,
+    options: EvaluationOptions,
+) -> Iterator[Setup]:
+    """The models stay on `device` and in evaluation mode until the block ends."""
+    loaded = load_targets(given, options)
+    selection = select_images(source, loaded, options.images, needs_labels=False)
+    images = selection.images
+    for note in (images.account, *images.notes):
+        log.info("%s", note)
+    if not images.labelled:
+        log.info("The images have no labels; each model's clean predictions stand in for them.")
+
+    with ExitStack() as stack:
+
+        def checked_models(found: Iterable[Classifier], allow_chance: bool) -> list[PreparedModel]:
+            models = [stack.enter_context(prepared(c, selection, device, options)) for c in found]
+            check_assumptions(models, selection, allow_chance)
+            return models
+
+        classifiers = (
+            as_target(classifier, spec, images, options, suite.settings.preprocessing)
+            for classifier, spec in zip(loaded, given, strict=True)
+        )
+        targets = checked_models(classifiers, options.allow_chance)
+        cells, chosen = choose_surrogates(suite, targets, selection, options)
+        # A surrogate that guesses would make every target look robust.
+        surrogates = checked_models(chosen, options.allow_chance or options.output.dry_run)
+        stand_in = None
+        if options.attacks.stand_in is not None:
+            (helper,) = load_helpers([options.attacks.stand_in], options)
+            helper = fitted_to_images(helper, images, targets[0].preprocessing)
+            (stand_in,) = checked_models([helper], options.allow_chance)
+        cells = with_adaptive_cells(cells, targets, images, stand_in)
+        yield Setup(selection, targets, {model.name: model for model in surrogates}, suite, cells)

@@ -1,0 +1,1 @@
+"""Find out how a model behaves before any figure depends on it."""

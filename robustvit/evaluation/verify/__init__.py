@@ -1,0 +1,1 @@
+"""The rules that decide whether an image counts as misclassified."""

@@ -1,0 +1,1 @@
+"""Read the checkpoints that other programs wrote."""

@@ -1,0 +1,42 @@
+"""An nn.Module in memory, from [0,1] images to logits."""
+
+from functools import reduce
+from operator import or_
+from typing import Any
+
+from torch import nn
+
+from robustvit.config.options import ModelSettings
+from robustvit.config.preprocessing import PREPROCESSING_KEYS, Preprocessing
+from robustvit.data.copies import KnownImages
+from robustvit.models.classifier import Classifier, with_origin
+from robustvit.models.sources.base import SOURCES, Loaded, ModelSource
+
+
+@SOURCES.register
+class ModuleInMemory(ModelSource):
+    name = "module"
+
+    def __init__(self, given: nn.Module) -> None:
+        self.given, self.title = given, type(given).__name__
+
+    @classmethod
+    def claims(cls, given: Any) -> bool:
+        return isinstance(given, nn.Module)
+
+    def load(self, settings: ModelSettings) -> Loaded:
+        return from_module(self.given, self.title, "a module in memory")
+
+
+def from_module(module: nn.Module, name: str, description: str) -> Loaded:
+    """Nothing is known of its input or its classes, so the user can state them all."""
+    if isinstance(module, Classifier):
+        return module.variant(), set()
+    applying = PREPROCESSING_KEYS | {"classes"}
+    found = Classifier(module, Preprocessing(), name=name, description=description)
+    # A defence around a checkpoint does not make its training images new.
+    inner = [m.training_data for m in module.modules() if isinstance(m, Classifier)]
+    if records := list(filter(None, inner)):
+        known = reduce(or_, map(KnownImages.seen_in_training, records))
+        found.training_data = records[0] | known.as_record()
+    return found.variant(origins=with_origin(applying, "assumed"), is_plain_module=True), applying

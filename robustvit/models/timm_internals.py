@@ -1,0 +1,128 @@
+"""The parts of timm's ViT that are computed here by hand, from its private methods and weights.
+
+They give the attention, which timm's fused kernel never shows, and a cheaper last block. When a new
+timm changes its ViT, this file and `backends/vit_blocks.py` are the ones to check.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from timm.layers import Attention
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import Tensor, nn
+
+
+def has_patch_attention(network: Any, patch: tuple[int, int]) -> bool:
+    return (
+        type(network) is VisionTransformer
+        and network.patch_embed.patch_size == patch
+        and all(type(getattr(block, "attn", None)) is Attention for block in network.blocks)
+    )
+
+
+def has_class_attention(network: Any) -> bool:
+    return (
+        isinstance(network, VisionTransformer)
+        and network.cls_token is not None
+        and type(getattr(network.blocks[-1], "attn", None)) is Attention
+    )
+
+
+def _queries_and_keys(block: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    attention = block.attn
+    parts = attention.qkv(block.norm1(tokens)).unflatten(2, (3, attention.num_heads, -1))
+    query, key, _ = parts.permute(2, 0, 3, 1, 4)
+    return attention.q_norm(query), attention.k_norm(key)
+
+
+def attention_map(block: Any, tokens: Tensor) -> Tensor:
+    """Images × heads × queries × keys, for the tokens that enter `block`."""
+    query, key = _queries_and_keys(block, tokens)
+    return (query @ key.mT * block.attn.scale).softmax(3)
+
+
+def class_attention(vit: Any, x: Tensor, joined: bool) -> Tensor:
+    """Images × heads × rows × columns: what the class token pays each patch in the last block.
+
+    Joined heads are one wide head, so their logits add up before the one softmax.
+    """
+    tokens = vit.blocks[:-1](vit.norm_pre(vit._pos_embed(vit.patch_embed(x))))
+    query, key = _queries_and_keys(vit.blocks[-1], tokens)
+    logits = (query[:, :, :1] @ key.mT)[:, :, 0] * vit.blocks[-1].attn.scale
+    if joined:
+        logits = logits.sum(1, keepdim=True) / logits.shape[1] ** 0.5
+    return logits.softmax(2)[:, :, vit.num_prefix_tokens :].unflatten(2, vit.patch_embed.grid_size)
+
+
+def logits_and_attention(vit: Any, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """For each block, the log of the attention that each token pays each patch, over all heads."""
+    tokens, received = vit.norm_pre(vit._pos_embed(vit.patch_embed(x))), []
+    for block in vit.blocks:
+        paid = attention_map(block, tokens).mean(1)[:, :, vit.num_prefix_tokens :]
+        received.append(paid.clamp(min=1e-30).log())
+        tokens = block(tokens)
+    return vit.forward_head(vit.norm(tokens)), received
+
+
+def has_plain_attention(block: Any) -> bool:
+    return (
+        type(block) is Block
+        and type(block.attn) is Attention
+        and type(block.attn.qkv) is nn.Linear
+        and type(block.attn.q_norm) is type(block.attn.k_norm) is nn.Identity
+        and getattr(block.attn, "gate", None) is None
+    )
+
+
+def _reads_class_token_only(vit: Any) -> bool:
+    is_token = vit.global_pool == "token" and vit.attn_pool is None
+    return is_token and has_plain_attention(vit.blocks[-1])
+
+
+def blocks_for_all_tokens(vit: Any) -> list[Any]:
+    return list(vit.blocks)[: -1 if _reads_class_token_only(vit) else None]
+
+
+def features(network: Any, x: Tensor) -> Tensor:
+    """As much of timm's `forward_features` as `forward_head` reads."""
+    if type(network) is VisionTransformer:
+        return features_of_patches(network, network.patch_embed(x))
+    return network.forward_features(x)
+
+
+def features_of_patches(
+    vit: Any, patches: Tensor, whole_blocks: Sequence[Callable[[Tensor], Tensor]] | None = None
+) -> Tensor:
+    tokens = vit.norm_pre(vit.patch_drop(vit._pos_embed(patches)))
+    for block in blocks_for_all_tokens(vit) if whole_blocks is None else whole_blocks:
+        tokens = block(tokens)
+    if _reads_class_token_only(vit):
+        tokens = _class_token_through(vit.blocks[-1], tokens)
+    return vit.norm(tokens)
+
+
+def _class_token_through(block: Any, tokens: Tensor) -> Tensor:
+    """The head reads one token, so the last block needs only that token's query and MLP.
+
+    With a single query, keys and values need not be projected either: the query is carried back
+    through the keys' weights, and the values' weights are applied after the tokens are averaged.
+    """
+    attention, normed = block.attn, block.norm1(tokens)
+    weight = attention.qkv.weight
+    to_query, to_key, to_value = weight.view(3, attention.num_heads, -1, weight.shape[1])
+    query = torch.einsum("bd,hed->bhe", normed[:, 0], to_query)
+    query_bias, value_bias = 0, 0
+    if attention.qkv.bias is not None:  # the keys' bias cancels in the softmax
+        query_bias, _, value_bias = attention.qkv.bias.view(3, attention.num_heads, -1)
+    probe = torch.einsum("bhe,hed->bhd", (query + query_bias) * attention.scale, to_key)
+    averaged = (probe @ normed.mT).softmax(2) @ normed
+    mixed = torch.einsum("bhd,hed->bhe", averaged, to_value) + value_bias
+    mixed = attention.proj(attention.norm(mixed.flatten(1)[:, None]))
+    token = tokens[:, :1] + block.drop_path1(block.ls1(mixed))
+    return token + block.drop_path2(block.ls2(block.mlp(block.norm2(token))))
+
+
+def add_positions(vit: Any, patches: Tensor) -> Tensor:
+    """The class token and the patches, with their positional embeddings."""
+    return vit._pos_embed(patches)

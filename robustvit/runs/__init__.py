@@ -1,0 +1,1 @@
+"""The run folder: its manifest, its outcomes, and the migrations of both."""

@@ -1,0 +1,162 @@
+"""Per-image outcomes, kept as immutable Parquet shards."""
+
+import logging
+import threading
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from robustvit.errors import RobustvitError
+from robustvit.utils.files import as_utf8, atomic_write
+
+log = logging.getLogger(__name__)
+SCHEMA = pa.schema(
+    {
+        "target": pa.string(),
+        "cell": pa.string(),
+        "image": pa.string(),
+        "index": pa.int64(),
+        "label": pa.int64(),
+        "clean_correct": pa.bool_(),
+        "robust": pa.bool_(),
+        "top1": pa.bool_(),
+        "hit": pa.bool_(),
+        "distance": pa.float32(),
+        "passes": pa.int64(),
+        "precision": pa.string(),
+        "error": pa.string(),
+        "share": pa.float32(),
+        "means": pa.string(),
+    }
+)
+SINCE_FORMAT_3 = ("share", "means")
+# What fooled an image, for an attack that has several means, and how a report says so.
+MEANS = {
+    "": "",
+    "gradient": "its own gradient",
+    "smoothed gradient": "smoothed gradients",
+    "inner scores": "its last layer's scores",
+    "bpda": "the gradient at its first layer (BPDA)",
+    "inner network": "transfer from its inner network",
+    "stand-in": "the stand-in",
+    "straight through": "a gradient straight through its cuts",
+    "queries": "queries",
+    "decisions": "queries for its decision",
+}
+# A kill loses at most this much finished work.
+SHARD_SECONDS, SHARD_ROWS = 10, 20_000
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Some images' outcomes in one cell of one target. `index` is their place in the data."""
+
+    target: str
+    cell: str
+    index: np.ndarray
+    columns: dict[str, np.ndarray]
+
+
+@cache
+def _warn_once(shard: Path) -> None:
+    log.warning("%s is damaged; what only it held counts as not yet computed.", shard)
+
+
+def read_outcomes(folder: Path) -> Iterator[Outcomes]:
+    """Shard by shard. A damaged one is passed over, so its images count as not yet done."""
+    for path in sorted((folder / "outcomes").glob("*.parquet")):
+        try:
+            with pq.ParquetFile(path, page_checksum_verification=True) as file:
+                table = file.read(use_threads=False)
+            for name in set(SINCE_FORMAT_3) - set(table.column_names):
+                table = table.append_column(name, pa.nulls(len(table), SCHEMA.field(name).type))
+            table = table.select(SCHEMA.names).drop_columns("image")
+        except (pa.ArrowException, OSError, KeyError):
+            _warn_once(path.absolute())
+            continue
+        blanks = {"top1": False, "hit": False, "passes": 0}
+        columns = {
+            name: (
+                table[name].fill_null(blanks[name]) if name in blanks else table[name]
+            ).to_numpy()
+            for name in table.column_names
+        }
+        rows = defaultdict(list)
+        for row, pair in enumerate(zip(columns.pop("target"), columns.pop("cell"), strict=True)):
+            rows[pair].append(row)
+        index = columns.pop("index")
+        for pair, chosen in rows.items():
+            yield Outcomes(*pair, index[chosen], {k: v[chosen] for k, v in columns.items()})
+
+
+class OutcomeStore:
+    """Knows which outcomes a folder has, and adds the ones that it lacks."""
+
+    def __init__(self, folder: Path, names: Sequence[str]) -> None:
+        self.folder, self.names = folder, names
+        self._shards = (folder / "outcomes").absolute()
+        self._missing: dict[tuple[str, str], np.ndarray] = defaultdict(
+            lambda: np.ones(len(names), dtype=bool)
+        )
+        self._waiting: list[pa.RecordBatch] = []
+        self._written_at = time.monotonic()
+        self._lock = threading.RLock()
+        self._timer: threading.Timer | None = None
+        self.found = 0
+        for outcomes in read_outcomes(folder):
+            self.missing(outcomes.target, outcomes.cell)[outcomes.index] = False
+            self.found += len(outcomes.index)
+
+    def missing(self, target: str, cell: str) -> np.ndarray:
+        return self._missing[target, cell]
+
+    def record(self, outcomes: Outcomes) -> None:
+        missing = self.missing(outcomes.target, outcomes.cell)
+        new = missing[outcomes.index]
+        index = outcomes.index[new]
+        if not len(index):
+            return
+        columns = {name: values[new] for name, values in outcomes.columns.items()} | {
+            "target": [outcomes.target] * len(index),
+            "cell": [outcomes.cell] * len(index),
+            "image": [as_utf8(self.names[i]) for i in index],
+            "index": index,
+        }
+        arrays = [
+            pa.array(columns.get(field.name, [None] * len(index)), field.type, from_pandas=True)
+            for field in SCHEMA
+        ]
+        with self._lock:
+            self._waiting.append(pa.record_batch(arrays, schema=SCHEMA))
+            missing[index] = False
+            overdue = time.monotonic() - self._written_at > SHARD_SECONDS
+            if overdue or sum(map(len, self._waiting)) >= SHARD_ROWS:
+                self.flush()
+            elif self._timer is None:  # the next outcome may be minutes away
+                self._timer = threading.Timer(SHARD_SECONDS, self._flush_in_the_background)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def _flush_in_the_background(self) -> None:
+        with suppress(RobustvitError):  # the run's own next flush meets the same fault
+            self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = None
+            if self._waiting:
+                table = pa.Table.from_batches(self._waiting).combine_chunks()
+                with atomic_write(self._shards / f"{uuid.uuid4().hex}.parquet") as stream:
+                    pq.write_table(table, stream, write_page_checksum=True)
+            self._waiting, self._written_at = [], time.monotonic()
