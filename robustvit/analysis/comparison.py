@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, product
 
 import numpy as np
 
@@ -10,7 +10,11 @@ from robustvit.analysis import statistics
 from robustvit.analysis.summary import Summary
 from robustvit.errors import RobustvitError, some_of
 from robustvit.runs.identity import is_same_network
+from robustvit.runs.manifest import CLEAN
 from robustvit.utils.patterns import matching
+
+# An estimate and its p-value, if there is one.
+Difference = tuple[statistics.Estimate, float] | None
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ def compare(summary: Summary, is_doubted: Callable[[str, str], bool]) -> list[Co
     There is no verdict where `is_doubted(target, cell)` for either side.
     """
     groups = summary.manifest["groups"]
-    rows = list(_over_seeds(summary) if groups else _over_images(summary))
+    rows = list(_all_pairs(summary))
     judged = []
     for row, p in zip(rows, statistics.holm([row.p for row in rows]), strict=True):
         sides = [t for name in (row.target, row.baseline) for t in groups.get(name, [name])]
@@ -92,79 +96,54 @@ def _figure(summary: Summary, target: str, cell: str) -> float:
     return 100 * float(summary.shown(target, cell).mean())
 
 
-def _over_images(summary: Summary) -> Iterator[Comparison]:
-    for baseline, target in combinations(summary.manifest["asked"], 2):
-        for name, cell in summary.cells.items():
-            if not _is_comparable(summary, [baseline, target], name):
-                continue
-            ours, theirs = (summary.shown(t, name) for t in (target, baseline))
-            if cell["figure"] == "distance":  # clean accuracy has a comparison of its own
-                both = np.all([summary.verdicts[t, "clean"].robust for t in (target, baseline)], 0)
-                ours, theirs = ours[both], theirs[both]
-            wins, losses = int((ours > theirs).sum()), int((ours < theirs).sum())
-            if cell["figure"] == "distance":
-                changes = ours[ours != theirs] - theirs[ours != theirs]
-                unit, estimate = (
-                    str(cell["norm"]),
-                    statistics.median(changes if len(changes) else np.zeros(1)),
-                )
-            else:
-                # A random model wins or loses a share of an image.
-                changes = ours.astype(float) - theirs
-                won, lost = (float(side.clip(min=0).sum()) for side in (changes, -changes))
-                unit, estimate = "points", statistics.paired_difference(won, lost, summary.n)
-                wins, losses = round(won), round(lost)
-            yield Comparison(
-                target,
-                baseline,
-                name,
-                "images",
-                unit,
-                *estimate,
-                statistics.sign_test(wins, losses),
-            )
+def _over_images(summary: Summary, target: str, baseline: str, cell: str) -> Difference:
+    ours, theirs = (summary.shown(name, cell) for name in (target, baseline))
+    if summary.cells[cell]["figure"] == "distance":  # clean accuracy has a comparison of its own
+        both = summary.verdicts[target, CLEAN].robust & summary.verdicts[baseline, CLEAN].robust
+        differs = both & (ours != theirs)
+        changes = ours[differs] - theirs[differs]
+        p = statistics.sign_test(int((changes > 0).sum()), int((changes < 0).sum()))
+        return statistics.median(changes if len(changes) else np.zeros(1)), p
+    # A random model wins or loses a share of an image.
+    changes = ours.astype(float) - theirs
+    won, lost = (float(side.clip(min=0).sum()) for side in (changes, -changes))
+    p = statistics.sign_test(round(won), round(lost))
+    return statistics.paired_difference(won, lost, summary.n), p
 
 
-def _over_seeds(summary: Summary) -> Iterator[Comparison]:
+def _over_seeds(summary: Summary, ours: list[str], theirs: list[str], cell: str) -> Difference:
+    samples = [[_figure(summary, target, cell) for target in group] for group in (ours, theirs)]
+    if not np.isfinite(samples[0] + samples[1]).all():
+        return None
+    if summary.cells[cell]["figure"] == "distance":
+        return statistics.seed_difference(samples[0], samples[1], 1e-9)
+    (value, low, high), p = statistics.seed_difference(samples[0], samples[1], 100 / summary.n)
+    return (value, max(low, -100), min(high, 100)), p
+
+
+def _all_pairs(summary: Summary) -> Iterator[Comparison]:
     groups = {name: seeds(summary, name) for name in summary.manifest["groups"]}
-    for baseline, target in combinations(groups, 2):
-        for name, cell in summary.cells.items():
-            if not _is_comparable(summary, groups[baseline] + groups[target], name):
-                continue
-            is_distance = cell["figure"] == "distance"
-            ours, theirs = (
-                [_figure(summary, t, name) for t in groups[g]] for g in (target, baseline)
-            )
-            if np.isfinite(ours + theirs).all():
-                resolution = 1e-9 if is_distance else 100 / summary.n
-                (value, low, high), p = statistics.seed_difference(ours, theirs, resolution)
-                estimate = (
-                    (value, low, high) if is_distance else (value, max(low, -100), min(high, 100))
-                )
-                yield Comparison(
-                    target,
-                    baseline,
-                    name,
-                    "seeds",
-                    str(cell["norm"]) if is_distance else "points",
-                    *estimate,
-                    p,
-                )
+    sides = groups or {target: [target] for target in summary.manifest["asked"]}
+    for (baseline, target), name in product(combinations(sides, 2), summary.cells):
+        if not _is_comparable(summary, sides[baseline] + sides[target], name):
+            continue
+        if groups:
+            over, found = "seeds", _over_seeds(summary, sides[target], sides[baseline], name)
+        else:
+            over, found = "images", _over_images(summary, target, baseline, name)
+        cell = summary.cells[name]
+        unit = str(cell["norm"]) if cell["figure"] == "distance" else "points"
+        if found:
+            yield Comparison(target, baseline, name, over, unit, *found[0], found[1])
 
 
 def _judged(row: Comparison, summary: Summary) -> Comparison:
+    verdict = "better" if row.difference > 0 else "worse"
+    sentence = f"{row.target} is {verdict} than {row.baseline} in {row.cell}."
     if row.p_holm >= statistics.LEVEL:
-        size = f"n = {summary.n}"
+        verdict, size = "not distinguishable", f"n = {summary.n}"
         if row.over == "seeds":
             ours, theirs = (len(seeds(summary, name)) for name in (row.target, row.baseline))
             size = f"{ours} and {theirs} seeds"
-        sentence = (
-            f"{row.target} and {row.baseline} are not distinguishable in {row.cell} at {size}."
-        )
-        return replace(row, verdict="not distinguishable", sentence=sentence)
-    verdict = "better" if row.difference > 0 else "worse"
-    return replace(
-        row,
-        verdict=verdict,
-        sentence=f"{row.target} is {verdict} than {row.baseline} in {row.cell}.",
-    )
+        sentence = f"{row.target} and {row.baseline} are {verdict} in {row.cell} at {size}."
+    return replace(row, verdict=verdict, sentence=sentence)

@@ -62,8 +62,6 @@ class Conclusions:
     def accuracy_rows(self, target: str) -> list[Result]:
         """The finished cells whose figure is an accuracy that one would want to be high."""
         summary = self.summary
-        rows = [
-            r for r in (*summary.worst_cases, *summary.rows) if r.target == target and r.complete
-        ]
-        rows = [row for row in rows if not is_unbounded(row.norm, row.eps)]
+        own = (r for r in (*summary.worst_cases, *summary.rows) if r.target == target)
+        rows = (row for row in own if row.complete and not is_unbounded(row.norm, row.eps))
         return [row for row in rows if summary.cells[row.cell]["figure"] != "distance"]

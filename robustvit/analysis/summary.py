@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -128,9 +129,7 @@ class Summary:
             for cell in cells
         }
         for folder, new_names in zip(folders, renamed, strict=True):
-            stored: dict[tuple[str, str], np.ndarray] = defaultdict(
-                lambda: np.full(self.n, -1, np.int8)
-            )
+            stored: dict[tuple, np.ndarray] = defaultdict(partial(np.full, self.n, -1, np.int8))
             for outcomes in read_outcomes(folder):
                 pair = new_names.get(outcomes.target, outcomes.target), outcomes.cell
                 if outcomes.index.max() >= self.n:

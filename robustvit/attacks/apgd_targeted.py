@@ -1,6 +1,7 @@
 """Auto-PGD on the targeted DLR loss."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
@@ -48,10 +49,8 @@ class TargetedAPGD(AnyNorm):
 
     def stages(self, classes: int) -> list[Attack]:
         ranks = range(1, min(self.rivals, classes - 1) + 1)
-        return [
-            APGDTowardClass(eps=self.eps, norm=self.norm, steps=self.steps, rank=rank)
-            for rank in ranks
-        ]
+        toward = partial(APGDTowardClass, eps=self.eps, norm=self.norm, steps=self.steps)
+        return [toward(rank=rank) for rank in ranks]
 
     def caveat(self, model: AttackedModel) -> str | None:
         changes, classes = [], model.classes

@@ -28,7 +28,7 @@ class AutoAttack(AnyNorm):
     """
 
     name, title = "autoattack", "AutoAttack"
-    is_scale_invariant = True
+    is_composite = is_scale_invariant = True
     only_norms = ("linf", "l2")
 
     eps: PixelDistance
@@ -36,20 +36,16 @@ class AutoAttack(AnyNorm):
     rivals: Count = 9
     queries: Count = 5000
 
-    @property
-    def heading(self) -> str:
-        return self.full_title
-
     def stages(self, classes: int) -> list[Attack]:
         shared: dict[str, Any] = {"eps": self.eps, "norm": self.norm, "steps": self.steps}
-        return [
-            APGD(**shared),
-            *TargetedAPGD(**shared, rivals=self.rivals).stages(classes),
-            *TargetedFAB(**shared, rivals=self.rivals).stages(classes),
-            Square(eps=self.eps, queries=self.queries, rescale_schedule=False)
-            if self.norm == "linf"
-            else SquareL2(eps=self.eps, queries=self.queries),
-        ]
+        square: Attack = SquareL2(eps=self.eps, queries=self.queries)
+        if self.norm == "linf":
+            square = Square(eps=self.eps, queries=self.queries, rescale_schedule=False)
+        targeted = (
+            TargetedAPGD(**shared, rivals=self.rivals),
+            TargetedFAB(**shared, rivals=self.rivals),
+        )
+        return [APGD(**shared), *targeted[0].stages(classes), *targeted[1].stages(classes), square]
 
     def caveat(self, model: AttackedModel) -> str | None:
         return TargetedAPGD(eps=self.eps, rivals=self.rivals).caveat(model)

@@ -44,12 +44,9 @@ class OfficialAutoAttack(AnyNorm, WholeBatch):
         return text if classes >= 4 else f"{text}, and leaves out APGD-T, since DLR needs four"
 
     def perturb(self, model: AttackedModel, x: Tensor, label: Tensor, key: Tensor) -> Tensor:
+        norm, seed = self.norm.capitalize(), int(key[0]) % 2**32
         official = pyautoattack.AutoAttack(
-            model,
-            eps=self.eps,
-            norm=self.norm.capitalize(),
-            seed=int(key[0]) % 2**32,
-            device=x.device,
+            model, norm=norm, eps=self.eps, seed=seed, device=x.device
         )
         official.apgd_targeted.n_target_classes = official.fab.n_target_classes = self.rivals
         for_any_shape(official.square)

@@ -43,7 +43,7 @@ class AttackedModel(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attack(ABC):
+class Attack:
     """A frozen dataclass whose fields are the attack's keys in a suite.
 
     The class attributes below are its traits. The tests check each registered attack's claims.
@@ -76,6 +76,8 @@ class Attack(ABC):
     is_targeted: ClassVar[bool] = False
     # It works as well on logits that are multiplied by 1,000.
     is_scale_invariant: ClassVar[bool] = False
+    # It combines several attacks, so `steps` is not its length.
+    is_composite: ClassVar[bool] = False
     # It overcomes masked gradients by itself, so its figure stands on a model that has them.
     is_adaptive: ClassVar[bool] = False
     # It takes over where another attack has no gradient to follow. Only one attack sets this.
@@ -95,9 +97,9 @@ class Attack(ABC):
             raise ValueError(unknown_norm(type(self), self.norm))
         object.__setattr__(self, "threat", THREATS[self.norm]())
 
-    @abstractmethod
     def stages(self, classes: int) -> Sequence["Attack"]:
         """What runs against a model with that many classes, each stage on what the last left."""
+        return [self]
 
     @property
     def full_name(self) -> str:
@@ -110,7 +112,7 @@ class Attack(ABC):
     @property
     def heading(self) -> str:
         """Its row in a table with a column for each budget."""
-        steps = getattr(self, "steps", None)
+        steps = None if self.is_composite else getattr(self, "steps", None)
         return f"{self.full_title}, {steps} steps" if steps else self.full_title
 
     @property
@@ -198,7 +200,7 @@ class AnyNorm(Attack):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stepper(Attack):
+class Stepper(Attack, ABC):
     """An attack as a state machine, which lets the scheduler refill and compile its batches.
 
     `init` and `step` must not read a value on the host, change a shape, or mix rows.
@@ -256,9 +258,6 @@ class Stepper(Attack):
         """Whether `x`, if it is misclassified, should replace the success in `state["kept"]`."""
         return torch.ones_like(state["fooled"])
 
-    def stages(self, classes: int) -> Sequence[Attack]:
-        return [self]
-
     def __call__(self, model: Callable[..., Tensor], x: Tensor, y: Tensor, key: Tensor) -> Tensor:
         """Take every step from the images `x` with labels `y`, and return the last point.
 
@@ -278,7 +277,7 @@ class Stepper(Attack):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WholeBatch(Attack):
+class WholeBatch(Attack, ABC):
     """Takes a batch from start to end by itself, as other libraries' attacks do."""
 
     needs_fp32 = True
@@ -293,9 +292,6 @@ class WholeBatch(Attack):
     def max_passes(self) -> int:
         """Model passes for one image. Only time estimates use it."""
         return self.iterations or 100
-
-    def stages(self, classes: int) -> Sequence[Attack]:
-        return [self]
 
 
 def unknown_norm(kind: type, norm: str) -> str:

@@ -39,13 +39,8 @@ class TargetedFAB(AnyNorm, WholeBatch):
         return [replace(self, rivals=min(self.rivals, classes - 1))]
 
     def perturb(self, model: AttackedModel, x: Tensor, label: Tensor, key: Tensor) -> Tensor:
+        options = {"eps": self.eps, "n_iter": self.steps, "n_target_classes": self.rivals}
         fab = FABAttack_PT(
-            model,
-            norm=self.norm.capitalize(),
-            eps=self.eps,
-            n_iter=self.steps,
-            n_target_classes=self.rivals,
-            targeted=True,
-            device=x.device,
+            model, norm=self.norm.capitalize(), targeted=True, device=x.device, **options
         )
         return fab.perturb(x.contiguous(), label)

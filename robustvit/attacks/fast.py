@@ -103,10 +103,6 @@ class Fast(AnyNorm, MultiRound):
     rivals: Count = 9
     queries: Count = 5000
 
-    @property
-    def heading(self) -> str:
-        return self.full_title
-
     def attempts(self) -> Iterator[Attempt]:
         # Exact and smoothed attempts alternate, so that either kind can bring a class near.
         yield Attempt(math.inf, 0, _exact(1, 2))
@@ -153,10 +149,8 @@ class Fast(AnyNorm, MultiRound):
 
         top, targets = without(scores, label).topk(min(self.rivals, scores.shape[1] - 1), dim=1)
         if scores.shape[1] > self.rivals + 1:  # one more trial stands for all classes together
-            top, targets = (
-                torch.cat([top, top[:, :1]], 1),
-                F.pad(targets, (0, 1), value=ALL_CLASSES),
-            )
+            top = torch.cat([top, top[:, :1]], 1)
+            targets = F.pad(targets, (0, 1), value=ALL_CLASSES)
         deficit = (logit_of(scores, label)[:, None] - top).clamp(min=1e-30)
         progress, lowest = torch.zeros_like(deficit), torch.full_like(deficit, torch.inf)
         for attempt in self.attempts():
@@ -170,10 +164,8 @@ class Fast(AnyNorm, MultiRound):
             for number in part[chosen.any(1)].unique():
                 image, rank = (chosen & (part == number)[:, None]).nonzero().unbind(1)
                 target = targets[image, rank].repeat(len(copies))
-                inputs = {
-                    "target": target,
-                    "salt": target + (copies << 32).repeat_interleave(len(image)),
-                }
+                salt = target + (copies << 32).repeat_interleave(len(image))
+                inputs = {"target": target, "salt": salt}
                 lead = yield from self._attempt(attempt, source, image.repeat(len(copies)), inputs)
                 reached = 1 + lead.view(len(copies), -1) / deficit[image, rank]
                 progress[image, rank] = progress[image, rank].maximum(reached.amax(0))

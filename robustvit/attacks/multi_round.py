@@ -1,7 +1,7 @@
 """Attacks that work in rounds, and choose each image's next trials by how its earlier ones went."""
 
-from abc import abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -62,13 +62,12 @@ Rounds = Generator[Round, tuple[Tensor, Tensor], None]
 
 
 @dataclass(frozen=True, kw_only=True)
-class MultiRound(Attack):
+class MultiRound(Attack, ABC):
+    is_composite = True
+
     @abstractmethod
     def rounds(self, context: RoundContext) -> Rounds: ...
 
     @abstractmethod
     def passes(self, undefended: bool) -> tuple[float, float]:
         """Forward and gradient passes for a typical image. Only time estimates use them."""
-
-    def stages(self, classes: int) -> Sequence[Attack]:
-        return [self]

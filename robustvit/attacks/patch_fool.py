@@ -98,12 +98,9 @@ class PatchFool(WholeBatch):
         attention = torch.stack([layer[rows, :, chosen].mean(1) for layer in layers]).sum()
         (toward,) = torch.autograd.grad(attention, patch)
         # Where attention works against the classification loss, that part of it is dropped.
-        overlap = (toward * gradient).flatten(1).sum(1) / gradient.square().flatten(1).sum(1).clamp(
-            min=1e-30
-        )
-        return gradient + self.attention_weight * (
-            toward - per_image(overlap.clamp(max=0)) * gradient
-        )
+        length = gradient.square().flatten(1).sum(1).clamp(min=1e-30)
+        overlap = ((toward * gradient).flatten(1).sum(1) / length).clamp(max=0)
+        return gradient + self.attention_weight * (toward - per_image(overlap) * gradient)
 
 
 def _mask(chosen: Tensor, x: Tensor, patch: tuple[int, int]) -> Tensor:

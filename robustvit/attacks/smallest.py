@@ -50,12 +50,8 @@ class Smallest(AnyNorm, Stepper):
     def init(self, state: State, clean_logits: Tensor) -> State:
         clean = state["clean"]
         targets = without(clean_logits, state["label"]).topk(self.rivals, dim=1).indices
-        return {
-            "x": clean,
-            "nearest": clean,
-            "targets": targets,
-            "radius": clean.new_full((len(clean),), torch.inf),
-        }
+        radius = clean.new_full((len(clean),), torch.inf)
+        return {"x": clean, "nearest": clean, "targets": targets, "radius": radius}
 
     def loss(self, logits: Tensor, state: State) -> Tensor:
         turn = state["step"].clamp(max=self.rivals - 1)
@@ -75,13 +71,8 @@ class Smallest(AnyNorm, Stepper):
         x, radius = self._refined(state, loss, gradient)
         is_scouting = step < self.rivals
         scouted = select(step == self.rivals - 1, nearest, clean)
-        return {
-            "x": select(is_scouting, scouted, x),
-            "nearest": nearest,
-            "radius": torch.where(
-                is_scouting, torch.where(closer, distance, state["radius"]), radius
-            ),
-        }
+        radius = torch.where(is_scouting, distance.where(closer, state["radius"]), radius)
+        return {"x": select(is_scouting, scouted, x), "nearest": nearest, "radius": radius}
 
     def _slope(self, x: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
         """The best direction among the pixels that can still move, and its gain for a unit step."""

@@ -17,7 +17,7 @@ class Targeted(Stepper):
 
     starts_clean = shares_prefix = False
     outlasts_success = is_targeted = True
-    stream = "goal"  # shared, so that all targeted attacks give an image the same target
+    stream = "goal"  # shared, so that all targeted attacks give an image the same class
 
     def target_class(self, label: Tensor, key: Tensor, classes: int) -> Tensor:
         draw = uniform(key, torch.full_like(key, 1 << 22), 1)[:, 0]

@@ -26,14 +26,8 @@ FORWARD_TILE = 4
 MIN_FLOPS_FOR_KERNELS = 500_000
 # Below this a pass is over before torch's own threads have stopped waiting for more work.
 MIN_FLOPS_FOR_THREADS = 100_000_000
-RESHAPES = {
-    Tensor.view,
-    Tensor.reshape,
-    Tensor.flatten,
-    Tensor.contiguous,
-    torch.reshape,
-    torch.flatten,
-}
+RESHAPES: set[Any] = {Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.contiguous}
+RESHAPES |= {torch.reshape, torch.flatten}
 
 
 class CpuLayers(Layers):

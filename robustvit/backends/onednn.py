@@ -128,15 +128,9 @@ class Convolution(_Layer):
             x = torch.empty(shape, dtype=self.arithmetic, memory_format=torch.channels_last)
             geometry = (window.stride, window.padding, window.dilation, False, (0, 0))
             by_output = self._rounded(by_output).contiguous(memory_format=torch.channels_last)
-            return torch.ops.aten.convolution_backward(
-                by_output,
-                x,
-                self._weight_last,
-                None,
-                *geometry,
-                window.groups,
-                (True, False, False),
-            )[0].to(self.dtype)
+            arguments = (by_output, x, self._weight_last, None, *geometry, window.groups)
+            by_input = torch.ops.aten.convolution_backward(*arguments, (True, False, False))[0]
+            return by_input.to(self.dtype)
         phases = self._reversed.forward(by_output)
         if window.stride == (1, 1):
             return phases

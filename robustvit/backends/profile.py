@@ -64,11 +64,8 @@ def profiling(network: nn.Module, image: Tensor) -> Iterator[Profile]:
 
     def measure(module: nn.Module, inputs: object, output: object) -> None:
         is_layer = next(module.children(), None) is None
-        if (
-            is_layer
-            and isinstance(output, Tensor)
-            and type(module) not in (nn.Identity, nn.Dropout)
-        ):
+        is_trivial = type(module) in (nn.Identity, nn.Dropout)
+        if is_layer and isinstance(output, Tensor) and not is_trivial:
             profile.activation_bytes += output.nbytes
 
     versions = {key: _version(weight) for key, weight in weights.items()}

@@ -84,10 +84,7 @@ class _Tiled(torch.autograd.Function):
             if found is not None:
                 gradient[at * context.size :][: len(found)] = found
 
-        wanted = [
-            at
-            for at in range(len(by_tile))
-            if context.outputs[at].requires_grad and by_tile[at].any()
-        ]
+        tiles = enumerate(zip(context.outputs, by_tile, strict=True))
+        wanted = [at for at, (output, by) in tiles if output.requires_grad and by.any()]
         context.mapper(fill, wanted)
         return gradient, None, None, None

@@ -99,9 +99,8 @@ class _Block:
         by_scores = torch._softmax_backward_data(by_shares, shares, 3, self.dtype)
         factors = ((by_scores, key), (by_scores.mT, query), (shares.mT, by_mixed))
         by_qkv = torch.stack([product(a, b, self.dtype).transpose(1, 2) for a, b in factors], 2)
-        return self.norm1.backward(self.qkv.backward(by_qkv.flatten(2)), x, moments1).add_(
-            by_middle
-        )
+        by_normed = self.qkv.backward(by_qkv.flatten(2))
+        return self.norm1.backward(by_normed, x, moments1).add_(by_middle)
 
 
 class _Pass(torch.autograd.Function):

@@ -40,11 +40,8 @@ class _AboveTheBar(logging.Handler):
         from robustvit.utils.cluster import rank_and_world
         from robustvit.utils.progress import console
 
-        if (
-            record.levelno >= logging.WARNING
-            or hasattr(record, "from_any_rank")
-            or rank_and_world()[0] == 0
-        ):
+        is_for_all = record.levelno >= logging.WARNING or hasattr(record, "from_any_rank")
+        if is_for_all or rank_and_world()[0] == 0:
             console.print(record.getMessage())
 
 

@@ -13,14 +13,7 @@ from robustvit.cli import options
     metavar="NAME|FILE",
     help="Repeatable.  [default: fast]",
 )
-@click.option(
-    "--target",
-    "model",
-    multiple=True,
-    required=True,
-    metavar="MODEL",
-    help="A checkpoint, a name from `robustvit list`, timm:NAME or module:function. Repeatable.",
-)
+@options.targets_option
 @click.option("--surrogate", "surrogates", multiple=True, metavar="MODEL", help="Repeatable.")
 @click.option(
     "--stand-in", metavar="MODEL", help="A differentiable model that behaves as the target."
@@ -32,7 +25,7 @@ from robustvit.cli import options
 @click.option("--eps", multiple=True, metavar="8/255", help="Replaces the budgets. Repeatable.")
 @options.description_options
 @options.seed_option
-@click.option("--batch-size", type=options.COUNT, help="[default: what fits]")
+@options.batch_option
 @options.device_option
 @click.option(
     "--precision",

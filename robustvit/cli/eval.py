@@ -6,17 +6,15 @@ from robustvit.cli import options
 
 
 @click.command("eval")
-@click.option(
-    "--target", "models", multiple=True, required=True, metavar="MODEL", help="Repeatable."
-)
+@options.targets_option
 @click.option("--data", multiple=True, metavar="PATH|NAME", help="Repeatable.  [default: its own]")
 @options.label_options
 @options.selection_options
 @options.description_options
 @options.seed_option
-@click.option("--batch-size", type=options.COUNT, help="[default: what fits]")
+@options.batch_option
 @options.device_option
-def evaluate(models: tuple[str, ...], data: tuple[str, ...], **settings: Any) -> None:
+def evaluate(model: tuple[str, ...], data: tuple[str, ...], **settings: Any) -> None:
     """Print clean top-1 and top-5 for each target on each set."""
     if settings["labels"] and len(data) != 1:
         raise click.UsageError(
@@ -28,17 +26,11 @@ def evaluate(models: tuple[str, ...], data: tuple[str, ...], **settings: Any) ->
     from robustvit.reporting.tables import Table
     from robustvit.reporting.terminal import print_notes, print_table
 
-    results = list(clean_accuracies(models, data or [None], progress=True, **settings))
-    rows = [
-        [
-            r.target,
-            r.data,
-            str(r.n),
-            accuracy_text(r.top1, r.n),
-            "–" if r.top5 is None else accuracy_text(r.top5, r.n),
-        ]
-        for r in results
-    ]
+    results = list(clean_accuracies(model, data or [None], progress=True, **settings))
+    rows = []
+    for each in results:
+        top5 = "–" if each.top5 is None else accuracy_text(each.top5, each.n)
+        rows.append([each.target, each.data, str(each.n), accuracy_text(each.top1, each.n), top5])
     title = "Clean accuracy in percent, with its 95% Wilson interval."
     print_table(Table(title, ["Target", "Data", "n", "Top-1", "Top-5"], rows, label_columns=2))
     print_notes(note for result in results for note in result.notes)

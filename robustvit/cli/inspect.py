@@ -18,9 +18,7 @@ def inspect() -> None:
 
 
 @inspect.command()
-@click.option(
-    "--target", "model", multiple=True, required=True, metavar="MODEL", help="Repeatable."
-)
+@options.targets_option
 @image_options
 @click.option("--limit", type=options.COUNT, default=8, show_default=True, help="Images to draw.")
 @click.option(

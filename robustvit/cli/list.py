@@ -12,19 +12,11 @@ def listing() -> None:
         paths = {name: bundled(folder) / f"{name}.yaml" for name in shipped_names(folder)}
         return {name: read_yaml(path)["description"] for name, path in paths.items()}
 
-    models = {
-        name: "; ".join(
-            filter(
-                None,
-                [
-                    entry.timm or entry.file or "downloaded by hand",
-                    f"top-1 {entry.top1}" if entry.top1 else "",
-                    entry.about,
-                ],
-            )
-        )
-        for name, entry in named_models().items()
-    }
+    models = {}
+    for name, entry in named_models().items():
+        top1 = f"top-1 {entry.top1}" if entry.top1 else ""
+        parts = (entry.timm or entry.file or "downloaded by hand", top1, entry.about)
+        models[name] = "; ".join(filter(None, parts))
     text = click.HelpFormatter(width=110)
     for title, entries in (
         (f"Suites, in {bundled('attacks')}", shipped("attacks")),

@@ -35,6 +35,15 @@ def _percent(context: click.Context, option: click.Parameter, text: str | None) 
     return value
 
 
+targets_option = click.option(
+    "--target",
+    "model",
+    multiple=True,
+    required=True,
+    metavar="MODEL",
+    help="A checkpoint, a name from `robustvit list`, timm:NAME or module:function. Repeatable.",
+)
+batch_option = click.option("--batch-size", type=COUNT, help="[default: what fits]")
 skip_option = click.option(
     "--skip-unreadable", is_flag=True, help="Leave unreadable images out, by name."
 )

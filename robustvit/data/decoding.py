@@ -14,18 +14,8 @@ MAX_ASPECT_RATIO = 200
 # Naming the formats keeps Pillow from handing a file to an outside program, as it does for EPS.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".gif",
-    ".ppm",
-    ".pgm",
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp"),
+    *(".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"),
 }
 
 

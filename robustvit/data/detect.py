@@ -73,17 +73,17 @@ def detect_folder(
     depth = len(folder.relative_to(root).parts)
     classes = {parts[depth] for name in names if len(parts := name.split("/")) > depth + 1}
     # Images of the same name in other splits, such as train/1.png beside test/1.png.
-    twins = {s: f / Path(names[0]).name for s, f in layout.folders.items() if s != split}
-    twins = {s: path for s, path in twins.items() if path.is_file()}
+    namesakes = {s: f / Path(names[0]).name for s, f in layout.folders.items() if s != split}
+    namesakes = {s: path for s, path in namesakes.items() if path.is_file()}
 
-    if stated and split_named_in(stated.stem) in twins:
+    if stated and split_named_in(stated.stem) in namesakes:
         stated = None  # it is another split's
     table = stated or _table_in(folder, has_classes=len(classes) > 1)
     if table is None and not classes:
         table = _kaggle_table(folder, names[0]) or _table_above(folder, root, split)
     is_shared = table and table.parent != folder and split_named_in(table.stem) != split
-    if table and is_shared and (twins.keys() - {"train"} if stated else twins):
-        candidates = [names[0], *(path.relative_to(root).as_posix() for path in twins.values())]
+    if table and is_shared and (namesakes.keys() - {"train"} if stated else namesakes):
+        candidates = [names[0], *(path.relative_to(root).as_posix() for path in namesakes.values())]
         read_labels(table, candidates)  # raises unless its rows say which of them they mean
     if table is None and not classes:
         notes += _likely_tables(folder, names)
@@ -135,9 +135,8 @@ def _table_above(folder: Path, root: Path, split: str) -> Path | None:
         return None
     by_split = defaultdict(list)
     for path in _tables_in(root):
-        if (
-            "submission" not in path.stem.lower()
-        ):  # Kaggle's example of an answer has made-up labels
+        # Kaggle's example of a submission has made-up labels.
+        if "submission" not in path.stem.lower():
             by_split[split_named_in(path.stem)].append(path)
     shared = [path for path in by_split[None] if path.stem.lower() == "labels"] or by_split[None]
     return _only(by_split[split] or shared)

@@ -71,11 +71,8 @@ def list_images(folder: Path, root: Path) -> tuple[list[str], tuple[str, ...]]:
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         here = Path(parent)
         ancestors = {path.resolve() for path in (here, *here.parents)} if folders else set()
-        folders[:] = [
-            name
-            for name in folders
-            if not is_system_file(name) and (here / name).resolve() not in ancestors
-        ]
+        visible = filterfalse(is_system_file, folders)
+        folders[:] = [name for name in visible if (here / name).resolve() not in ancestors]
         within = here.relative_to(root)
         for name in filterfalse(is_system_file, files):
             suffix = Path(name).suffix.lower()
@@ -87,9 +84,8 @@ def list_images(folder: Path, root: Path) -> tuple[list[str], tuple[str, ...]]:
                 others.append((within / name).as_posix())
     if not names:
         raise RobustvitError(f"{folder} holds no images")
-    note = (
-        f"Not read: {len(others)} files without an image's suffix ({some_of(sorted(others), 3)})."
-    )
+    examples = some_of(sorted(others), 3)
+    note = f"Not read: {len(others)} files without an image's suffix ({examples})."
     return sorted(names), (note,) if others else ()
 
 

@@ -130,12 +130,12 @@ class ImageSet:
             return self
         return self.subset(self.spread_order(seed)[:count])
 
-    def hold_out(self, share: float, most: int) -> tuple[Self, Self]:
+    def hold_out(self, share: float, max_images: int) -> tuple[Self, Self]:
         """The rest, and a held-out part. No seed moves the line, so runs can be compared."""
         if len(self) < 2:
             raise RobustvitError(f"{self.source} has too few images to hold some out")
         order = self.spread_order(seed=-1)
-        count = min(max(round(share * len(self)), 1), most)
+        count = min(max(round(share * len(self)), 1), max_images)
         return self.subset(order[count:]), replace(self.subset(order[:count]), split=HELD_OUT)
 
 

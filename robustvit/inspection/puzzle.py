@@ -68,10 +68,8 @@ class PuzzleResult:
     @property
     def verdict(self) -> str:
         times = self.figures["placed"][0] / self.chance("placed")
-        text, (pairs, low, _) = (
-            f"It places patches at {times:.1f} times chance. ",
-            self.figures["pairs"],
-        )
+        text = f"It places patches at {times:.1f} times chance. "
+        pairs, low, _ = self.figures["pairs"]
         if np.isnan(low):
             return text + "These are too few images to judge the two-piece test."
         # The interval alone would find an order in one set of noise in forty.
@@ -172,14 +170,9 @@ def _draw_puzzles(
     for at, places in enumerate(placed):
         wrong = np.argwhere((places != np.arange(len(places))).reshape(grid))
         marks = [(column * width, row * height, width, height) for row, column in wrong]
-        rows.append(
-            [
-                Panel(x[at].numpy(), images.names[shown[at]]),
-                Panel(shuffled[at]),
-                Panel(rebuilt[at]),
-                Panel(rebuilt[at], f"{len(places) - len(wrong)} of {len(places)} right", marks),
-            ]
-        )
+        right = Panel(rebuilt[at], f"{len(places) - len(wrong)} of {len(places)} right", marks)
+        original = Panel(x[at].numpy(), images.names[shown[at]])
+        rows.append([original, Panel(shuffled[at]), Panel(rebuilt[at]), right])
     draw_sheet(path, ["Original", "Shuffled", "Rebuilt", "Misplaced"], rows)
 
 
@@ -204,22 +197,15 @@ def _draw_positions(path: Path, result: PuzzleResult) -> None:
 
 
 def _write_tables(out: Path, result: PuzzleResult, method: str) -> None:
-    write_table(
-        out / "puzzle.csv",
-        [
-            {"measure": measure, "n": result.n}
-            | dict(zip(("percent", "ci_low", "ci_high"), figure, strict=True))
-            | {"chance": result.chance(measure)}
-            for measure, figure in result.figures.items()
-        ],
-    )
-    write_table(
-        out / "positions.csv",
-        [
-            {"row": row, "column": column, "percent": float(share)}
-            for (row, column), share in np.ndenumerate(result.by_position)
-        ],
-    )
+    figures = [
+        {"measure": measure, "n": result.n, "percent": value, "ci_low": low, "ci_high": high}
+        | {"chance": result.chance(measure)}
+        for measure, (value, low, high) in result.figures.items()
+    ]
+    write_table(out / "puzzle.csv", figures)
+    shares = np.ndenumerate(result.by_position)
+    positions = [{"row": row, "column": at, "percent": float(share)} for (row, at), share in shares]
+    write_table(out / "positions.csv", positions)
     lines = [result.verdict, *result.notes, method]
     page = markdown_page("Puzzles", result.table, lines, ["puzzle.png", "positions.png"])
     write_text(out / "puzzle.md", page)

@@ -1,6 +1,7 @@
 """Build networks by name: any of timm's, and two small ones for small images."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import timm
@@ -8,8 +9,8 @@ from timm.models.resnet import BasicBlock
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
-from robustvit.config.parsing import check_keys
-from robustvit.config.preprocessing import Preprocessing
+from robustvit.config.parsing import check_keys, parse
+from robustvit.config.preprocessing import PREPROCESSING_KEYS, Preprocessing
 from robustvit.errors import RobustvitError, first_line, suggestion
 from robustvit.models.nested import NestedPair
 from robustvit.models.segmenter import Segmenter
@@ -66,13 +67,10 @@ class Architecture:
     @property
     def family(self) -> str:
         """vit, swin or other. It decides which options the network takes."""
-        if self.name == "small-vit" or timm.models.is_model_in_modules(
-            self.name, ["vision_transformer", "deit"]
-        ):
+        is_in = partial(timm.models.is_model_in_modules, self.name)
+        if self.name == "small-vit" or is_in(["vision_transformer", "deit"]):
             return "vit"
-        return (
-            "swin" if timm.models.is_model_in_modules(self.name, ["swin_transformer"]) else "other"
-        )
+        return "swin" if is_in(["swin_transformer"]) else "other"
 
     def _one(self, pretrained: bool) -> Any:
         check_keys(self.options, OPTIONS, f"architecture {self.name}")
@@ -102,13 +100,6 @@ def timm_preprocessing(name: str) -> Preprocessing:
         raise RobustvitError(f"timm has no weights {name}: {first_line(error)}") from error
     if config is None:
         return Preprocessing()
+    stated = {key: getattr(config, key) for key in PREPROCESSING_KEYS - {"size", "channels"}}
     channels, *size = config.input_size
-    return Preprocessing(
-        tuple(size),
-        channels,
-        config.crop_pct,
-        config.crop_mode,
-        config.interpolation,
-        tuple(config.mean),
-        tuple(config.std),
-    )
+    return parse(Preprocessing, stated | {"size": size, "channels": channels}, name)

@@ -32,13 +32,12 @@ class Checkpoint:
     training: dict[str, Any] = field(default_factory=dict)
 
     def save(self, path: Path) -> None:
-        plain = {
-            "architecture": asdict(self.architecture),
-            "preprocessing": asdict(self.preprocessing),
-        }
-        save_tensors(
-            {"format": "robustvit", "format_version": FORMAT_VERSION} | vars(self) | plain, path
-        )
+        content = {"format": "robustvit", "format_version": FORMAT_VERSION} | vars(self)
+        content |= {key: asdict(content[key]) for key in ("architecture", "preprocessing")}  # type: ignore[call-overload]
+        # Through memory, because torch's own writer reports a full disk as an internal error.
+        torch.save(content, buffer := BytesIO())
+        with atomic_write(path) as stream:
+            stream.write(buffer.getbuffer())
 
     @staticmethod
     def describes(content: Mapping[str, Any]) -> bool:
@@ -59,9 +58,7 @@ class Checkpoint:
 
     def classifier(self, path: Path, ema: bool = False) -> Classifier:
         if not self.classes:
-            raise RobustvitError(
-                f"{path} has learnt only the jigsaw task; fine-tune it with --init"
-            )
+            raise RobustvitError(f"{path} knows only the jigsaw task; fine-tune it with --init")
         if self.architecture.segmenter:
             raise RobustvitError(f"{path} is a segmenter; score it with `robustvit segment eval`")
         return self.restored(path, ema)
@@ -90,11 +87,3 @@ def _upgraded(content: Mapping[str, Any]) -> Mapping[str, Any]:
         return content
     none_known = {key: torch.zeros(0, dtype=torch.int64) for key in RECORD_KEYS}
     return {**content, "data": none_known | content["data"]}
-
-
-def save_tensors(content: Mapping[str, Any], path: Path) -> None:
-    # Through memory, because torch's own writer reports a full disk as an internal error.
-    buffer = BytesIO()
-    torch.save(dict(content), buffer)
-    with atomic_write(path) as stream:
-        stream.write(buffer.getbuffer())

@@ -35,12 +35,7 @@ def ensemble_of(members: Sequence[Classifier], target: Preprocessing) -> Classif
         raise RobustvitError(
             "an ensemble's surrogates must have the same classes in the same order"
         )
-    return Classifier(
-        MeanLogits(members),
-        target.geometry,
-        max((member.classes for member in members), key=len),
-        name=ENSEMBLE,
-        description="the mean logits of "
-        + ", ".join(f"{m.name} ({m.description})" for m in members),
-        code_hash="".join(f"{member.code_hash}{member.preprocessing}" for member in members),
-    )
+    classes = max((member.classes for member in members), key=len)
+    text = "the mean logits of " + ", ".join(f"{m.name} ({m.description})" for m in members)
+    code = "".join(f"{member.code_hash}{member.preprocessing}" for member in members)
+    return Classifier(MeanLogits(members), target.geometry, classes, ENSEMBLE, text, code_hash=code)

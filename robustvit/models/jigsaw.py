@@ -21,10 +21,8 @@ class JigsawBranch(nn.Module):
             self.grid: tuple[int, int] = tuple(backbone.layers[-1].output_resolution)
             self.places = self.kept = self.grid[0] * self.grid[1]
         elif type(backbone) is VisionTransformer and backbone.num_prefix_tokens == 1:
-            self.grid, self.places = (
-                backbone.patch_embed.grid_size,
-                backbone.patch_embed.num_patches,
-            )
+            self.grid = backbone.patch_embed.grid_size
+            self.places = backbone.patch_embed.num_patches
             self.kept = max(int(self.places * (1 - mask_ratio)), 1)  # as the authors' code rounds
         else:
             kind = type(backbone).__name__

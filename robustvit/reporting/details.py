@@ -14,31 +14,17 @@ WEAKEST_CLASSES, MIN_IMAGES_A_CLASS = 5, 5
 
 def detail_tables(conclusions: Conclusions) -> list[Table]:
     summary = conclusions.summary
-    curves = [
-        _curve(summary, name)
-        for name, cell in summary.cells.items()
-        if cell["figure"] == "distance"
-    ]
-    tables = [
-        *curves,
-        _comparisons(conclusions),
-        _success(summary),
-        _weakest_classes(conclusions),
-        _audit(conclusions),
-    ]
+    curves = [name for name, cell in summary.cells.items() if cell["figure"] == "distance"]
+    tables = [_curve(summary, name) for name in curves]
+    tables += [_comparisons(conclusions), _success(summary)]
+    tables += [_weakest_classes(conclusions), _audit(conclusions)]
     return [table for table in tables if table.rows]
 
 
 def _comparisons(conclusions: Conclusions) -> Table:
     rows = [
-        [
-            f"{row.target} − {row.baseline}",
-            row.cell,
-            comparison_text(row),
-            f"{row.p_holm:.2g}",
-            row.verdict,
-        ]
-        for row in conclusions.comparisons
+        [f"{c.target} − {c.baseline}", c.cell, comparison_text(c), f"{c.p_holm:.2g}", c.verdict]
+        for c in conclusions.comparisons
     ]
     return Table("Comparisons", ["Pair", "Cell", "Difference", "Corrected p", "Verdict"], rows, 2)
 
@@ -67,20 +53,15 @@ def _success(summary: Summary) -> Table:
 
     columns = {
         "Success, %": "success_rate",
-        "Reached its goal, %": "target_success",
+        "Reached its target class, %": "target_success",
         "Median queries to a success": "median_queries",
         "Mean passes": "mean_passes",
     }
     results = [row for row in summary.rows if row.success_rate is not None]
-    columns = {
-        t: key for t, key in columns.items() if any(getattr(r, key) is not None for r in results)
-    }
-    rows = [
-        [r.target, r.cell, *(text(getattr(r, key)) for key in columns.values())] for r in results
-    ]
-    return Table(
-        "Success among the images that are right when clean", ["Target", "Cell", *columns], rows, 2
-    )
+    keys = {t: key for t, key in columns.items() if any(vars(r)[key] is not None for r in results)}
+    rows = [[r.target, r.cell, *(text(vars(r)[key]) for key in keys.values())] for r in results]
+    title = "Success among the images that are right when clean"
+    return Table(title, ["Target", "Cell", *keys], rows, 2)
 
 
 def _weakest_classes(conclusions: Conclusions) -> Table:
@@ -91,10 +72,8 @@ def _weakest_classes(conclusions: Conclusions) -> Table:
         if not telling:
             continue
         cell = min(telling, key=lambda row: row.correct or 0).cell
-        verdicts, names = (
-            summary.verdicts[target, cell],
-            summary.manifest["targets"][target]["class_names"],
-        )
+        verdicts = summary.verdicts[target, cell]
+        names = summary.manifest["targets"][target]["class_names"]
         counts, right = np.bincount(verdicts.label), verdicts.expected(verdicts.robust)
         shares = 100 * np.bincount(verdicts.label, right) / counts.clip(min=1)
         enough = np.flatnonzero(counts >= MIN_IMAGES_A_CLASS)

@@ -26,15 +26,10 @@ def plots(summary: Summary) -> Iterator[tuple[str, bytes]]:
         alike = [name for name, cell in queried.items() if (cell["norm"], cell["eps"]) == budget]
         name = max(alike, key=lambda name: cells[name]["steps"] or 0)
         if targets := finished(summary, name):
-            verdicts = {target: summary.verdicts[target, name] for target in targets}
-            costs = {
-                t: np.where(v.robust, np.inf, v.passes * v.clean_correct)
-                for t, v in verdicts.items()
-            }
-            yield (
-                f"Accuracy against queries, within {name}",
-                _falling_curves(costs, "queries", cells[name]["steps"]),
-            )
+            verdicts = [(target, summary.verdicts[target, name]) for target in targets]
+            costs = {t: np.where(v.robust, np.inf, v.passes * v.clean_correct) for t, v in verdicts}
+            picture = _falling_curves(costs, "queries", cells[name]["steps"])
+            yield f"Accuracy against queries, within {name}", picture
 
 
 def _falling_curves(costs: dict[str, np.ndarray], label: str, end: float | None = None) -> bytes:
@@ -54,9 +49,8 @@ def _falling_curves(costs: dict[str, np.ndarray], label: str, end: float | None 
         axes.set(xlabel=label, ylabel="accuracy, %", xlim=(0, x[-1]), ylim=(0, 100))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-        axes.legend(
-            lines, [f" {name}" for name in costs], frameon=False
-        )  # a leading _ would hide it
+        # Without the space, a leading underscore would hide a name.
+        axes.legend(lines, [f" {name}" for name in costs], frameon=False)
         picture = BytesIO()
         figure.savefig(picture, format="svg", metadata={"Date": None})
     return picture.getvalue()

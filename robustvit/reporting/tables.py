@@ -35,11 +35,8 @@ def entry(conclusions: Conclusions, target: str, cell_id: str | None) -> str:
     summary = conclusions.summary
     if cell_id is None or (target, cell_id) not in summary.verdicts:
         return "–"
-    result, cell, shown = (
-        summary[target, cell_id],
-        summary.cells[cell_id],
-        summary.shown(target, cell_id),
-    )
+    result, cell = summary[target, cell_id], summary.cells[cell_id]
+    shown = summary.shown(target, cell_id)
     if not result.complete:
         return f"unfinished ({result.n} of {summary.n})"
     if cell["figure"] == "distance":

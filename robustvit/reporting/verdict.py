@@ -1,5 +1,7 @@
 """The few sentences that sum a run up."""
 
+from collections import Counter
+
 from robustvit.analysis.comparison import Comparison
 from robustvit.analysis.conclusions import Conclusions
 from robustvit.errors import some_of
@@ -46,9 +48,8 @@ def _about_pairs(conclusions: Conclusions) -> list[str]:
     for (target, baseline), rows in pairs.items():
         where = {v: [row.cell for row in rows if row.verdict == v] for v in ("better", "worse")}
         clear = [f"{v} than {baseline} in {some_of(cells)}" for v, cells in where.items() if cells]
-        unclear, doubted = (
-            sum(row.verdict == v for row in rows) for v in ("not distinguishable", "unreliable")
-        )
+        counts = Counter(row.verdict for row in rows)
+        unclear, doubted = counts["not distinguishable"], counts["unreliable"]
         size = (
             "with these seeds" if rows[0].over == "seeds" else f"at n = {conclusions.summary.n:,}"
         )
@@ -64,11 +65,8 @@ def _about_pairs(conclusions: Conclusions) -> list[str]:
 
 def _about_the_audit(conclusions: Conclusions) -> str:
     if conclusions.flags:
-        return (
-            "The audit flags "
-            + some_of(f"{check} for {target}" for target, check in conclusions.flags)
-            + "."
-        )
+        flags = some_of(f"{check} for {target}" for target, check in conclusions.flags)
+        return f"The audit flags {flags}."
     ran = sum(finding.status == "pass" for finding in conclusions.findings.values())
     text = f"The audit passed all that it could run: {ran} of {len(conclusions.findings)} checks"
     return (

@@ -15,6 +15,7 @@ from robustvit.runs.reuse import why_not_reusable
 from robustvit.utils.files import exclusive_lock
 
 PATIENCE_SECONDS, POLL_SECONDS = 900, 3
+RUN_FILES = ("outcomes", "results.csv", "report.md", "report.html", "audit.csv")
 
 
 def shared_files_lock(folder: Path) -> FileLock:
@@ -34,11 +35,7 @@ def merged_manifest(folder: Path, manifest: Manifest) -> Manifest:
         return merged(old, manifest)
     if folder.is_file():
         raise RobustvitError(f"--out {folder} is a file, not a folder")
-    if taken := [
-        name
-        for name in ("outcomes", "results.csv", "report.md", "report.html", "audit.csv")
-        if (folder / name).exists()
-    ]:
+    if taken := [name for name in RUN_FILES if (folder / name).exists()]:
         # Another rank may have started in the moment since the first look.
         if (folder / MANIFEST_FILE).exists():
             return merged_manifest(folder, manifest)

@@ -80,9 +80,8 @@ def conflict(old: Manifest, new: Manifest, any_images: bool = False) -> str | No
     With `any_images`, why they differ even for an image that both have.
     """
     then, now = old["data"], new["data"]
-    if then["unlabelled"] != now["unlabelled"] or not (
-        any_images or then["fingerprint"] == now["fingerprint"]
-    ):
+    has_other_images = not any_images and then["fingerprint"] != now["fingerprint"]
+    if has_other_images or then["unlabelled"] != now["unlabelled"]:
         return f"other images or labels ({then['n']} of {then['source']})"
     for key in ("seed", "precision"):
         if old[key] != new[key]:  # type: ignore[literal-required]

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -84,12 +84,9 @@ def read_outcomes(folder: Path) -> Iterator[Outcomes]:
             _warn_once(path.absolute())
             continue
         blanks = {"top1": False, "hit": False, "passes": 0}
-        columns = {
-            name: (
-                table[name].fill_null(blanks[name]) if name in blanks else table[name]
-            ).to_numpy()
-            for name in table.column_names
-        }
+        for name, blank in blanks.items():
+            table = table.drop_columns(name).append_column(name, table[name].fill_null(blank))
+        columns = {name: table[name].to_numpy() for name in table.column_names}
         rows = defaultdict(list)
         for row, pair in enumerate(zip(columns.pop("target"), columns.pop("cell"), strict=True)):
             rows[pair].append(row)
@@ -104,9 +101,7 @@ class OutcomeStore:
     def __init__(self, folder: Path, names: Sequence[str]) -> None:
         self.folder, self.names = folder, names
         self._shards = (folder / "outcomes").absolute()
-        self._missing: dict[tuple[str, str], np.ndarray] = defaultdict(
-            lambda: np.ones(len(names), dtype=bool)
-        )
+        self._missing: dict[tuple, np.ndarray] = defaultdict(partial(np.ones, len(names), bool))
         self._waiting: list[pa.RecordBatch] = []
         self._written_at = time.monotonic()
         self._lock = threading.RLock()

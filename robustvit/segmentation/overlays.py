@@ -63,11 +63,9 @@ def _overlay(
             if not depth.any():
                 continue
             down, across = max(height, width) // 20, max(height, width) // 6  # a name's room
-            is_free[max(row - down, 0) : row + down, max(column - across, 0) : column + across] = (
-                False
-            )
-            words.append(
-                (float(np.clip(column, 0.08 * width, 0.92 * width)), float(row), classes[number])
-            )
+            top, left = max(row - down, 0), max(column - across, 0)
+            is_free[top : row + down, left : column + across] = False
+            centre = float(np.clip(column, 0.08 * width, 0.92 * width))
+            words.append((centre, float(row), classes[number]))
     colours = palette[found].transpose(2, 0, 1)
     return Panel(OPACITY * colours + (1 - OPACITY) * pixels, caption, words=words)

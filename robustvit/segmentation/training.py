@@ -105,11 +105,8 @@ def _divided(source: DataSource, overfit: bool, skip_unreadable: bool) -> Segmen
     splits = open_annotated(source.data, source.label_base)
     train = splits.get("train") or splits.get("all")
     if overfit:
-        train = (
-            (train or next(iter(splits.values())))
-            .sample(MAX_OVERFITTED, 0)
-            .checked(skip_unreadable)
-        )
+        sample = (train or next(iter(splits.values()))).sample(MAX_OVERFITTED, 0)
+        train = sample.checked(skip_unreadable)
         return SegmentationData(train, train, train, source, source)
     if train is None:
         raise RobustvitError(f"{source.data} has no training split")
@@ -130,14 +127,12 @@ def _start(
     shape = pretrained.preprocessing.updated(
         {"size": window, "crop_pct": 1, "interpolation": "bilinear"}
     )
-    options = {
+    options = pretrained.architecture.options | {
         "num_classes": len(classes),
         "img_size": shape.size,
-        "drop_path_rate": recipe.model.drop_path,
     }
-    architecture = replace(
-        pretrained.architecture, options=pretrained.architecture.options | options, segmenter=True
-    )
+    options["drop_path_rate"] = recipe.model.drop_path
+    architecture = replace(pretrained.architecture, options=options, segmenter=True)
     network = architecture.build()
     check_patches_fit(network.encoder, shape)
     weights = {

@@ -37,30 +37,28 @@ class Batches(BatchLoader):
         seed: int,
     ) -> None:
         super().__init__(images, shape, recipe, seed)
+        self.settings = recipe.augmentation
         self.labels, self.classes = labels_for(images, classes), max(len(classes), 1)
-        if (
-            recipe.augmentation.augment != "crop"
-            and len(images) * shape.values <= MAX_CACHED_VALUES
-        ):
+        if self.settings.augment != "crop" and len(images) * shape.values <= MAX_CACHED_VALUES:
             self.cached = load_pixels(images, np.arange(len(images)), shape)
         self.mean, self.std = (torch.tensor(v).view(-1, 1, 1) for v in (shape.mean, shape.std))
         try:
             self.transform = create_transform(
                 shape.size,
                 is_training=True,
-                scale=(recipe.augmentation.smallest_crop, 1.0),
-                hflip=0.5 * recipe.augmentation.flip,
+                scale=(self.settings.smallest_crop, 1.0),
+                hflip=0.5 * self.settings.flip,
                 color_jitter=None,
-                auto_augment=recipe.augmentation.rand_augment,
+                auto_augment=self.settings.rand_augment,
                 interpolation=shape.interpolation,
                 mean=tuple(self.mean.expand(shape.channels, 1, 1).flatten().tolist()),
                 std=tuple(self.std.expand(shape.channels, 1, 1).flatten().tolist()),
-                re_prob=recipe.augmentation.erasing,
+                re_prob=self.settings.erasing,
                 re_mode="pixel",
             )
         except (AssertionError, ValueError, KeyError) as error:
             raise RobustvitError(
-                f"rand_augment {recipe.augmentation.rand_augment} is not a timm policy"
+                f"rand_augment {self.settings.rand_augment} is not a timm policy"
             ) from error
 
     def batch(self, step: int, units: np.ndarray) -> Batch:
@@ -72,27 +70,17 @@ class Batches(BatchLoader):
         # timm mixes the first image of a batch with the last, so partners are laid out that way.
         slots = np.concatenate([units, 2 * self.units - 1 - units[::-1]][:per_unit])
         rows, key = self.drawn(step, slots + half * self.units * per_unit)
-        if recipe.augmentation.augment == "crop":
+        if self.settings.augment == "crop":
             pictures, readable = zip(*map(self._readable, rows), strict=True)
-            x, rows = (
-                torch.stack(list(map(self._cropped, pictures, key.tolist()))),
-                np.array(readable),
-            )
+            x = torch.stack(list(map(self._cropped, pictures, key.tolist())))
+            rows = np.array(readable)
         else:
             x = self._shifted(rows, key)
-        label = torch.from_numpy(self.labels[rows])
-        if not (recipe.augmentation.mixup or recipe.augmentation.cutmix):
-            return Batch(
-                x, label, mixup_target(label, self.classes, 1.0, recipe.loss.smoothing), key
-            )
+        label, smoothing = torch.from_numpy(self.labels[rows]), recipe.loss.smoothing
+        if not any(alphas := (self.settings.mixup, self.settings.cutmix)):
+            return Batch(x, label, mixup_target(label, self.classes, 1.0, smoothing), key)
         np.random.seed(key_of(self.seed, step, "mix", half) % 2**32)
-        mixer = Mixup(
-            recipe.augmentation.mixup,
-            recipe.augmentation.cutmix,
-            label_smoothing=recipe.loss.smoothing,
-            num_classes=self.classes,
-        )
-        x, target = mixer(x, label)
+        x, target = Mixup(*alphas, label_smoothing=smoothing, num_classes=self.classes)(x, label)
         return Batch(x, label, target, key)
 
     def _readable(self, row: int) -> tuple[Image.Image, int]:
@@ -101,9 +89,9 @@ class Batches(BatchLoader):
             at = neighbour % len(self.images)
             try:
                 raw = self.images.read(at)
-                return to_pil_image(raw) if isinstance(raw, Tensor) else decode(
-                    raw, self.images.names[at]
-                ), at
+                if isinstance(raw, Tensor):
+                    return to_pil_image(raw), at
+                return decode(raw, self.images.names[at]), at
             except RobustvitError as error:
                 log.warning("Passed over: %s.", error)
         raise RobustvitError(
@@ -121,9 +109,9 @@ class Batches(BatchLoader):
         """Whole-batch flips, and shifts of up to an eighth of the side."""
         x = load_pixels(self.images, rows, self.shape) if self.cached is None else self.cached[rows]
         down, across, mirror = uniform(key, torch.full_like(key, 1 << 20), 3).T
-        if self.recipe.augmentation.flip:
+        if self.settings.flip:
             x = torch.where(mirror[:, None, None, None] < 0.5, x.flip(3), x)
-        if self.recipe.augmentation.augment == "none":
+        if self.settings.augment == "none":
             return x
         height, width = self.shape.size
         reach = min(height, width) // 8

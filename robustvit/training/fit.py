@@ -64,9 +64,7 @@ def fit(make_setup: Callable[[], TrainingSetup], out: Path, options: TrainingOpt
         stack.enter_context(fp32_products(tf32=compute.tf32))
         try:
             trainer = Trainer(setup.objective, ranks, loader, compute)
-            checkpoint = Loop(trainer, setup.data, checkpoint, out).run(
-                options.progress, options.tensorboard
-            )
+            checkpoint = Loop(trainer, setup.data, checkpoint, out).run(options)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -96,13 +94,13 @@ def _announce(setup: TrainingSetup, checkpoint: Checkpoint, device: torch.device
     branch = f" with the jigsaw branch (η {recipe.loss.eta:g}, γ {recipe.loss.mask_ratio:g})"
     model = checkpoint.architecture.name + (branch if recipe.has_branch else "")
     log.info("Recipe %s: %s, on %s.", setup.recipe_name, model, device)
+    train, validation, test = (
+        f"{len(part):,}" for part in (data.train, data.validation, data.test)
+    )
+    cut = " (each class cut to the smallest)" if recipe.augmentation.balance_classes else ""
+    classes = f"; classes {some_of(checkpoint.classes)}" if checkpoint.classes else ""
     log.info(
-        "%s training%s, %s validation and %s test images%s.",
-        f"{len(data.train):,}",
-        " (each class cut to the smallest)" if recipe.augmentation.balance_classes else "",
-        f"{len(data.validation):,}",
-        f"{len(data.test):,}",
-        f"; classes {some_of(checkpoint.classes)}" if checkpoint.classes else "",
+        "%s training%s, %s validation and %s test images%s.", train, cut, validation, test, classes
     )
     log.info("%s", data.train.account)
     for note in dict.fromkeys(data.train.notes + data.validation.notes + data.test.notes):
@@ -114,9 +112,8 @@ def _announce(setup: TrainingSetup, checkpoint: Checkpoint, device: torch.device
 def _summary(checkpoint: Checkpoint) -> str:
     test, step = checkpoint.training["test"], checkpoint.training["best"]["step"]
     if "mean_iou" in test:
-        figures = "pixel accuracy in percent: {pixel_accuracy:.1f}, mIoU {mean_iou:.1f}".format(
-            **test
-        )
+        pixels, iou = test["pixel_accuracy"], test["mean_iou"]
+        figures = f"pixel accuracy in percent: {pixels:.1f}, mIoU {iou:.1f}"
     elif "top1" in test:
         figures = f"top-1 in percent: {accuracy_text(test['top1'], test['n'])}"
     else:

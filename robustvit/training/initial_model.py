@@ -12,7 +12,7 @@ from torch import nn
 from robustvit.config.named_models import timm_name
 from robustvit.config.options import ModelSettings
 from robustvit.config.preprocessing import Preprocessing
-from robustvit.config.recipe import ModelRecipe, Recipe
+from robustvit.config.recipe import ModelRecipe, Needs, Recipe
 from robustvit.errors import RobustvitError, some_of
 from robustvit.models.architectures import SMALL_NETWORKS, Architecture, timm_preprocessing
 from robustvit.models.checkpoint import Checkpoint
@@ -39,28 +39,22 @@ def initial_model(
     init: Sequence[str | Path] = (),
     settings: ModelSettings | None = None,
 ) -> InitialModel:
-    pretrained_models = [open_pretrained(given, settings or {}) for given in init]
+    starts = [open_pretrained(given, settings or {}) for given in init]
     if recipe.loss.objective != "co-teaching":
-        if len(pretrained_models) > 1:
+        if len(starts) > 1:
             raise RobustvitError("only co-teaching takes two --init checkpoints")
-        if recipe.model.pretrained and not pretrained_models:
-            pretrained_models = [open_pretrained(pretrained_name(recipe.model.arch), {})]
-        return _single(recipe, classes, shape, pretrained_models[0] if pretrained_models else None)
-    if len(pretrained_models) != 2:
+        if recipe.model.pretrained and not starts:
+            starts = [open_pretrained(pretrained_name(recipe.model.arch), {})]
+        return _single(recipe, classes, shape, starts[0] if starts else None)
+    if len(starts) != 2:
         raise RobustvitError("co-teaching starts from two trained models; give --init twice")
-    for given, pretrained in zip(init, pretrained_models, strict=True):
+    for given, pretrained in zip(init, starts, strict=True):
         if unknown := [name for name in classes if name not in pretrained.classes]:
-            problem = (
-                f"{given} does not know the classes {some_of(unknown)}, so it cannot rank images"
-            )
+            problem = f"{given} cannot rank images of the unknown classes {some_of(unknown)}"
             raise RobustvitError(f"{problem}; --classes FILE names the outputs of bare weights")
-    first, second = (
-        _single(recipe, classes, shape, pretrained) for pretrained in pretrained_models
-    )
-    if (
-        first.architecture != second.architecture
-        or first.model.preprocessing != second.model.preprocessing
-    ):
+    first, second = (_single(recipe, classes, shape, pretrained) for pretrained in starts)
+    has_same_input = first.model.preprocessing == second.model.preprocessing
+    if first.architecture != second.architecture or not has_same_input:
         raise RobustvitError(f"{init[0]} and {init[1]} differ in architecture or preprocessing")
     if first.architecture.family == "other":
         raise RobustvitError("co-teaching needs ViT or Swin checkpoints")
@@ -96,12 +90,9 @@ def _single(
     if recipe.model.positions == "sincos" and architecture.family == "vit":
         _freeze_positions(network, pretrained)
     model = Classifier(network, preprocessing, classes)
-    return InitialModel(
-        model,
-        architecture,
-        [pretrained.jigsaw if pretrained else None],
-        (pretrained.data,) if pretrained else (),
-    )
+    if pretrained:
+        return InitialModel(model, architecture, [pretrained.jigsaw], (pretrained.data,))
+    return InitialModel(model, architecture, [None])
 
 
 def check_patches_fit(vit: Any, preprocessing: Preprocessing) -> None:
@@ -123,13 +114,11 @@ def _fresh(recipe: ModelRecipe, shape: tuple[int, ...]) -> tuple[Architecture, P
         if recipe.input_size and size != sides:
             raise RobustvitError(f"input_size {recipe.input_size} is not a multiple of grid {grid}")
         preprocessing = Preprocessing(size, shape[0], crop_pct=1.0, mean=(0.5,), std=(0.25,))
-        options = {"in_chans": shape[0]} | (
-            {"patch_size": patch} if architecture.family == "vit" else {}
-        )
-    widths = {"small-vit": ("embed_dim", "depth", "num_heads", "mlp_ratio")}
-    options |= {
-        k: getattr(recipe, k) for k in widths.get(architecture.name, ()) if getattr(recipe, k)
-    }
+        options = {"in_chans": shape[0]}
+        if architecture.family == "vit":
+            options["patch_size"] = patch
+    if architecture.name == "small-vit":
+        options |= {k: getattr(recipe, k) for k in Needs.NEW_SMALL_VIT.fields if getattr(recipe, k)}
     if architecture.name == "small-resnet":
         options["width"] = max(shape[1] // 2, 8)
     return replace(architecture, options=options), preprocessing

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from robustvit.config.options import TrainingOptions
 from robustvit.errors import RobustvitError
 from robustvit.models.checkpoint import Checkpoint
 from robustvit.training import history
@@ -38,12 +39,8 @@ class Loop:
         self.objective, self.ranks = trainer.objective, trainer.ranks
         self.batches, self.compute = trainer.batches, trainer.compute
         self.state = checkpoint.training
-        self.state |= {
-            "step": 0,
-            "steps": self.batches.steps,
-            "history": [],
-            "best": None,
-        } | self.state
+        fresh = {"step": 0, "steps": self.batches.steps, "history": [], "best": None}
+        self.state |= fresh | self.state
         # Training figures since the last validation: summed over ranks, and this rank's newest.
         self.sums: dict[str, float] = {}
         self.newest: Measures = {}
@@ -54,17 +51,17 @@ class Loop:
         self.is_first_rank = self.ranks.rank == 0
         self.board: Any = None
 
-    def run(self, progress: bool, tensorboard: str | Path | None) -> Checkpoint:
+    def run(self, options: TrainingOptions) -> Checkpoint:
         steps = range(self.state["step"], self.state["steps"])
-        if tensorboard and self.is_first_rank:
-            self.board = history.open_tensorboard(tensorboard, steps.start)
+        if options.tensorboard and self.is_first_rank:
+            self.board = history.open_tensorboard(options.tensorboard, steps.start)
         between_checks = min(max(IMAGES_BETWEEN_CHECKS // self.batches.size, 1), 20)
         if self.ranks.device.type == "cpu":
             between_checks = 1
         with (
             _deferred_interrupts() as stop,
             closing(self.trainer.stream(steps)) as stream,
-            progress_bar(len(steps), progress and self.is_first_rank) as advance,
+            progress_bar(len(steps), options.progress and self.is_first_rank) as advance,
         ):
             if self._validation_is_due():
                 self._validate()
@@ -92,9 +89,8 @@ class Loop:
         for name, value in zip(self.newest, totals, strict=True):
             self.sums[name] = self.sums.get(name, 0.0) + value
         self.newest = {}
-        stop, overdue = self.ranks.anyone(
-            asked_to_stop, time.monotonic() - self.saved_at > SAVE_SECONDS
-        )
+        is_overdue = time.monotonic() - self.saved_at > SAVE_SECONDS
+        stop, overdue = self.ranks.anyone(asked_to_stop, is_overdue)
         if stop:  # a kill may follow within seconds, so a validation that is due has to wait
             self._save()
             raise KeyboardInterrupt
@@ -111,12 +107,8 @@ class Loop:
 
     def _validate(self) -> None:
         step, rows, ema = self.state["step"], self.state["history"], self.trainer.ema
-        measures = self.objective.score(
-            self.data.validation,
-            self.ranks,
-            self.compute.micro_batch,
-            ema.module if ema else None,
-        )
+        scored = (self.data.validation, self.ranks, self.compute.micro_batch)
+        measures = self.objective.score(*scored, ema.module if ema else None)
         figures = {name: float(value) for name, value in self.objective.tune(measures).items()}
         if not all(map(math.isfinite, figures.values())):
             raise self._diverged()
@@ -125,11 +117,8 @@ class Loop:
         row["learning_rate"] = min(group["lr"] for group in self.trainer.optimizer.param_groups)
         row |= {f"train_{name}": total / taken for name, total in self.sums.items()}
         row |= {f"val_{name}": value for name, value in figures.items()}
-        row |= (
-            history.chance_levels(self.objective.branches[0].places)
-            if self.objective.branches
-            else {}
-        )
+        if self.objective.branches:
+            row |= history.chance_levels(self.objective.branches[0].places)
         rows.append(row)
         self.sums = {}
         # A tie goes to the later model, which has seen more.

@@ -64,8 +64,5 @@ def inherit(network: Any, classes: tuple[str, ...], pretrained: Checkpoint) -> N
     if isinstance(network, SwinTransformer):
         weights = checkpoint_filter_fn(weights, network)
     load_weights(network, weights, "the starting weights")
-    log.info(
-        "The starting weights know %d of the %d classes; the rest start anew.",
-        len(known),
-        len(classes),
-    )
+    counts = f"{len(known)} of the {len(classes)}"
+    log.info("The starting weights know %s classes; the rest start anew.", counts)

@@ -97,9 +97,9 @@ class TrainingData:
         if len(classes) < 2:
             raise RobustvitError(f"{name} has only one class, {classes[0]}")
         spellings = Counter(text.casefold() for text in classes if len(text) > 1)
-        twins = [text for text in classes if spellings[text.casefold()] > 1]
-        if twins and not (self.train.numbered or self.train.from_folders):
-            raise RobustvitError(f"{name} spells one class in several ways: {some_of(twins)}")
+        duplicates = [text for text in classes if spellings[text.casefold()] > 1]
+        if duplicates and not (self.train.numbered or self.train.from_folders):
+            raise RobustvitError(f"{name} spells one class in several ways: {some_of(duplicates)}")
         for images in (self.validation, self.test):  # an unknown class must not wait for the end
             labels_for(images, classes)
         return classes
@@ -154,10 +154,12 @@ def split_for_training(source: DataSource, needs_labels: bool = True) -> Trainin
     return TrainingData(train, validation, test, source, test_source)
 
 
-def with_held_out(train: Images, given: list[Images], most: int) -> tuple[Images, Images, Images]:
+def with_held_out(
+    train: Images, given: list[Images], max_images: int
+) -> tuple[Images, Images, Images]:
     """Training, validation and test images. `given` is what the data has: test first, then val."""
     held = list(given)
     while len(held) < 2:  # a lone `val` is what gets reported, so it must not choose too
-        train, part = train.hold_out(HELD_OUT_SHARE, most)
+        train, part = train.hold_out(HELD_OUT_SHARE, max_images)
         held.append(part)
     return train, held[1], held[0]

@@ -37,15 +37,9 @@ def sweep(
             "ci_low": low,
             "ci_high": high,
         }
-        rows.append(
-            {
-                "checkpoint": f"{name}.pt",
-                "eta": point.get("eta", 0),
-                "mask_ratio": point.get("mask_ratio"),
-            }
-            | {key: round(value, 4) for key, value in figures.items()}
-            | {"n": n}
-        )
+        row = {"checkpoint": f"{name}.pt", "eta": point.get("eta", 0)}
+        row |= {"mask_ratio": point.get("mask_ratio")}
+        rows.append(row | {key: round(value, 4) for key, value in figures.items()} | {"n": n})
     if rank_and_world()[0] == 0:
         write_table(out / "sweep.csv", rows)
     return rows

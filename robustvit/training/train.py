@@ -63,9 +63,8 @@ def train(
         log.info("No --data was given, so this trains on scikit-learn's 8×8 digits.")
         data = DataSource("digits", labels, label_column, named=True)
     source = data if isinstance(data, DataSource) else DataSource(data, labels, label_column)
-    objective = str(
-        overrides.get("objective", recipe and read_recipe(recipe).loss.objective)
-    ).lower()
+    usual = recipe and read_recipe(recipe).loss.objective
+    objective = str(overrides.get("objective", usual)).lower()
     if objective == "segmentation":
         raise RobustvitError("that recipe is for `robustvit segment train`")
     is_pretext = objective == "pretext"

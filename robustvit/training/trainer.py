@@ -26,24 +26,15 @@ class Trainer:
         self, objective: Objective, ranks: Ranks, batches: BatchLoader, compute: ComputeSettings
     ) -> None:
         self.objective = objective.to(ranks.device).train()
-        self.recipe, self.ranks, self.batches, self.compute = (
-            objective.recipe,
-            ranks,
-            batches,
-            compute,
-        )
-        self.optimizer = make_optimizer(objective, self.recipe.optimization, batches.size)
-        self.schedule = Schedule(
-            self.optimizer,
-            self.recipe.optimization,
-            batches.size,
-            batches.steps,
-            batches.steps_per_epoch,
-        )
+        self.recipe, self.ranks = objective.recipe, ranks
+        self.batches, self.compute = batches, compute
+        settings = self.recipe.optimization
+        self.optimizer = make_optimizer(objective, settings, batches.size)
+        lengths = (batches.size, batches.steps, batches.steps_per_epoch)
+        self.schedule = Schedule(self.optimizer, settings, *lengths)
         self.parts = batches.micro_batches(ranks.rank, ranks.world, compute.micro_batch)
-        if min(map(len, self.parts)) * self.recipe.batch_multiple < 2 and any(
-            isinstance(part, nn.BatchNorm2d) for part in objective.modules()
-        ):
+        has_batch_norm = any(isinstance(part, nn.BatchNorm2d) for part in objective.modules())
+        if has_batch_norm and min(map(len, self.parts)) * self.recipe.batch_multiple < 2:
             raise RobustvitError("BatchNorm needs two or more images in every micro-batch")
         decay = self.recipe.optimization.ema_decay
         self.ema = ModelEmaV3(objective.model.network, decay) if decay else None
@@ -125,10 +116,10 @@ class Trainer:
 
     def _seed_dropout(self, key: int) -> None:
         device = self.ranks.device
-        on_gpu = device.type == "cuda"
-        (
-            torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-        ).manual_seed(key)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(key)
+        else:
+            torch.default_generator.manual_seed(key)
 
     def state(self) -> dict[str, Any]:
         return {

@@ -8,15 +8,7 @@ from typing import Any
 from robustvit.errors import RobustvitError
 
 RENAMED = {"target": "model", "surrogate": "surrogates", "group": "groups", "input-size": "size"}
-FLAGS = {
-    "allow-chance",
-    "skip-unreadable",
-    "restrict-classes",
-    "ema",
-    "jigsaw",
-    "pretext",
-    "overfit",
-}
+FLAGS = {"allow-chance", "skip-unreadable", "restrict-classes", "ema", "jigsaw", "pretext"}
 # A word that follows an option is its value, unless it is one of these.
 PROSE = {
     *("and", "or", "to", "is", "has", "must", "would", "names", "needs", "changes", "repeats"),

@@ -1,12 +1,11 @@
 """The audit's checks. Each reads only the run folder, and says whether an evaluation has worked."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from itertools import permutations, product
 
 import numpy as np
 
-from robustvit.analysis.audit.evidence import Evidence, Finding, ids, needs
+from robustvit.analysis.audit.evidence import USE_FAST, Evidence, Finding, ids, needs
 from robustvit.analysis.audit.gradient import ADVICE, gradient_predicts_change
 from robustvit.analysis.reach import falls_short, reach_text
 from robustvit.analysis.summary import Result, Summary
@@ -28,12 +27,8 @@ def deterministic(evidence: Evidence) -> Finding:
     draws = evidence.probe["draws"]
     if evidence.probe["drifted"]:
         detail = "An image gave other outputs later in the run: the model is random, or changes."
-        return Finding(
-            "flag",
-            detail,
-            (CLEAN, *ids(evidence.rows)),
-            "freeze the model's state, and draw from torch's generator",
-        )
+        advice = "freeze the model's state, and draw from torch's generator"
+        return Finding("flag", detail, (CLEAN, *ids(evidence.rows)), advice)
     if draws == 1:
         return Finding("pass", "Repeated passes on a fixed image gave the same output.")
     fresh = evidence.probe["fresh_draws"]
@@ -57,26 +52,21 @@ def logit_scale(evidence: Evidence) -> Finding:
         return Finding("pass", detail)
     affected = [row for row in evidence.white_box if not evidence.cell(row)["scale_invariant"]]
     detail += " The softmax saturates, and attacks on cross-entropy weaken."
-    return Finding(
-        "flag", detail, ids(affected), "scale the logits down, or use --suite fast", not affected
-    )
+    advice = "scale the logits down, or use --suite fast"
+    return Finding("flag", detail, ids(affected), advice, is_handled=not affected)
 
 
 def gradients(evidence: Evidence) -> Finding:
     faulty = [row for row in evidence.rows if row.errors]
+    if not (faulty or evidence.white_box):
+        return needs("a white-box attack")
     if not faulty:
-        return (
-            Finding("pass", f"No image had a fault in any of {len(evidence.rows)} cells.")
-            if evidence.white_box
-            else needs("a white-box attack")
-        )
+        return Finding("pass", f"No image had a fault in any of {len(evidence.rows)} cells.")
     verdicts = [evidence.summary.verdicts[evidence.target, row.cell] for row in faulty]
     causes = some_of(dict.fromkeys(cause for v in verdicts for cause in v.errors))
     detail = f"{causes.capitalize()} on up to {max(row.errors for row in faulty)} images"
     if any((v.faulty & v.robust).any() for v in verdicts):
-        return Finding(
-            "flag", f"{detail}, which were left unattacked.", ids(faulty), "use --suite fast"
-        )
+        return Finding("flag", f"{detail}, which were left unattacked.", ids(faulty), USE_FAST)
     advice = "fix the attack" if "bounds" in causes else "fix the model"
     return Finding("flag", f"{detail}, which count as not robust.", ids(faulty), advice)
 
@@ -96,13 +86,12 @@ def _beaten(evidence: Evidence, strong: list[Result], weak: list[Result], wanted
                 f"{other.cell} fools {lead} more images than {some_of(ids(peers))}, "
                 "so those figures are too high."
             )
-            return Finding("flag", detail, ids(peers), "use --suite fast")
+            return Finding("flag", detail, ids(peers), USE_FAST)
     if not leads:
         return needs(wanted)
     _, weaker, stronger = max(leads)
-    return Finding(
-        "pass", f"The closest of {len(leads)} pairs: {_pair(evidence, stronger, weaker)}."
-    )
+    closest = _pair(evidence, stronger, weaker)
+    return Finding("pass", f"The closest of {len(leads)} pairs: {closest}.")
 
 
 def _pair(evidence: Evidence, first: str, second: str) -> str:
@@ -121,9 +110,8 @@ def iterative_beats_one_step(evidence: Evidence) -> Finding:
 def white_box_beats_black_box(evidence: Evidence) -> Finding:
     untargeted = [row for row in evidence.iterative if row.target_success is None]
     black_box = [row for row in evidence.rows if evidence.threat(row) != "white-box"]
-    return _beaten(
-        evidence, untargeted, black_box, "a white-box and a black-box attack at one budget"
-    )
+    wanted = "a white-box and a black-box attack at one budget"
+    return _beaten(evidence, untargeted, black_box, wanted)
 
 
 def success_rises_with_budget(evidence: Evidence) -> Finding:
@@ -152,7 +140,7 @@ def success_rises_with_budget(evidence: Evidence) -> Finding:
     too_high = [large for _, _, large in failing]
     # One long step often overshoots. The worst case then counts the shorter step's successes.
     is_one_step = all(row.steps == 1 for row in too_high)
-    advice = "read the worst case" if is_one_step else "use --suite fast"
+    advice = "read the worst case" if is_one_step else USE_FAST
     return Finding("flag", f"{counts}.", ids(too_high), advice, is_one_step)
 
 
@@ -166,27 +154,20 @@ def unbounded_attack_succeeds(evidence: Evidence) -> Finding:
         return needs("an attack at 255/255")
     if left := max(map(_robust_count, unbounded)):
         detail = f"{left} images withstand any change at all, so the gradients mislead."
-        return Finding("flag", detail, ids(evidence.white_box), "use --suite fast")
+        return Finding("flag", detail, ids(evidence.white_box), USE_FAST)
     return Finding("pass", f"No image is left by {some_of(ids(unbounded))}.")
 
 
 def converged(evidence: Evidence) -> Finding:
-    long = [
-        r
-        for r in evidence.iterative
-        if evidence.cell(r)["single_run"] and (r.steps or 0) >= MIN_STEPS_TO_CONVERGE
-    ]
-    most = 0
+    single = [row for row in evidence.iterative if evidence.cell(row)["single_run"]]
+    long, most = [row for row in single if (row.steps or 0) >= MIN_STEPS_TO_CONVERGE], 0
     for row in long:
         verdicts = evidence.summary.verdicts[evidence.target, row.cell]
-        late = int(
-            (np.isfinite(verdicts.distance) & (verdicts.passes > 0.8 * (row.steps or 0))).sum()
-        )
+        is_late = verdicts.passes > 0.8 * (row.steps or 0)
+        late = int((np.isfinite(verdicts.distance) & is_late).sum())
         most = max(most, late)
         if late > evidence.slack:
-            detail = (
-                f"{row.cell} fooled {late} images in its last fifth, so the loss was still rising."
-            )
+            detail = f"{row.cell} fooled {late} images in its last fifth, so it had not converged."
             return Finding("flag", detail, (row.cell,), "give it more steps")
     if not long:
         return needs(f"an attack of {MIN_STEPS_TO_CONVERGE} steps or more")
@@ -213,12 +194,11 @@ def steps_reach_budget(evidence: Evidence) -> Finding:
     return Finding("pass", detail + rest)
 
 
-CHECKS: list[Callable[[Evidence], Finding]] = [
+CHECKS = (
     *(deterministic, gradient_predicts_change, logits, logit_scale, gradients),
-    iterative_beats_one_step,
-    *(white_box_beats_black_box, success_rises_with_budget, unbounded_attack_succeeds, converged),
-    steps_reach_budget,
-]
+    *(iterative_beats_one_step, white_box_beats_black_box, success_rises_with_budget),
+    *(unbounded_attack_succeeds, converged, steps_reach_budget),
+)
 
 
 def _explained(finding: Finding, evidence: Evidence) -> Finding:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from robustvit.analysis.summary import Result, Summary
 from robustvit.runs.manifest import CellRecord
 
+USE_FAST = "use --suite fast"
+
 
 @dataclass(frozen=True)
 class Finding:

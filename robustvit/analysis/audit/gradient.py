@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from robustvit.analysis.audit.evidence import Evidence, Finding, ids, needs
+from robustvit.analysis.audit.evidence import USE_FAST, Evidence, Finding, ids, needs
 from robustvit.errors import some_of
 from robustvit.runs.outcomes import MEANS
 
@@ -25,10 +25,8 @@ def gradient_predicts_change(evidence: Evidence) -> Finding:
     if not (fault := found["fault"] or ("queries beat its gradient" if queries_win else "")):
         if found["ratio"] is None:
             return Finding("pass", f"The model gives a gradient.{worked}")
-        detail = (
-            f"A step changed the margin by {found['ratio']:.2f} times what the gradient predicted."
-        )
-        return Finding("pass", detail + worked)
+        change = f"{found['ratio']:.2f} times what the gradient predicted"
+        return Finding("pass", f"A step changed the margin by {change}.{worked}")
 
     detail = f"Plain attacks are misled: {fault}.{worked}"
     replaced = [
@@ -43,7 +41,7 @@ def gradient_predicts_change(evidence: Evidence) -> Finding:
     if not evidence.white_box:
         return Finding("flag", detail, cells, "compare it by --suite label-only", True)
     if not evidence.adaptive:
-        return Finding("flag", detail, cells, "use --suite fast")
+        return Finding("flag", detail, cells, USE_FAST)
     if queries_win or not found["sources"]:
         detail += " No gradient that works was found, so even the adaptive figure is too high."
         return Finding("flag", detail, cells, "give a differentiable --stand-in")

@@ -65,7 +65,7 @@ def _digits(split: str) -> ImageSet:
     digits = load_digits()
     pixels = (digits.images * 255 / 16).round().astype(np.uint8)
     everything = _from_arrays("digits", "digits", pixels, digits.target, digits.target_names)
-    train, test = everything.hold_out(0.2, most=len(everything))
+    train, test = everything.hold_out(0.2, max_images=len(everything))
     return replace(train if split == "train" else test, split=split)
 
 

@@ -62,13 +62,9 @@ def _read(
 ) -> Splits:
     """An opener for `split`, and for those that a column gives. No image is unpacked yet."""
     shards = [Shard.at(path) for path in files]
+    root = source.parent if source.is_file() else source
     names = [
-        f"{within}#{row}"
-        for shard in shards
-        for within in [
-            source.name if source.is_file() else shard.path.relative_to(source).as_posix()
-        ]
-        for row in range(shard.rows)
+        f"{s.path.relative_to(root).as_posix()}#{row}" for s in shards for row in range(s.rows)
     ]
     if not names:
         raise RobustvitError(f"{source} holds no images")

@@ -118,9 +118,8 @@ def _is_thread_safe(dataset: Any) -> bool:
 
 def _pair(item: Any) -> Any:
     if isinstance(item, Mapping):  # Hugging Face's rows
-        return next((item[k] for k in ("image", "img", "pixel_values") if k in item), None), item[
-            "label"
-        ]
+        image = next((item[k] for k in ("image", "img", "pixel_values") if k in item), None)
+        return image, item["label"]
     return item
 
 

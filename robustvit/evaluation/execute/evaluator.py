@@ -63,14 +63,10 @@ class Evaluator:
         for targets in with_same_input(backlog.targets):
             jobs, first = [job for job in backlog.jobs if job.targets[0] in targets], targets[0]
             wanted = np.any([*map(backlog.clean, targets), *map(backlog.of_job, jobs)], axis=0)
-            for index, pixels in chunks(
-                self.images,
-                np.flatnonzero(wanted),
-                first.preprocessing,
-                _chunk_size(first),
-                self.unreadable,
-                first.device,
-            ):
+            shape, size = first.preprocessing, _chunk_size(first)
+            rows = np.flatnonzero(wanted)
+            stream = chunks(self.images, rows, shape, size, self.unreadable, first.device)
+            for index, pixels in stream:
                 # The backlog knows what is done, so starting a chunk again loses nothing.
                 while len(index):
                     size = _chunk_size(first)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -95,14 +95,11 @@ def fetch(
     """Those of `rows` that the entry has."""
     for places, table in entry.find([keys[row] for row in rows]):
         changes = table["change"].combine_chunks().buffers()[2]
-        row, change, *others = (
-            torch.tensor(values, device=clean.device)
-            for values in (
-                rows[places],
-                np.frombuffer(changes, np.int32, len(places) * clean[0].numel()),
-                *(table[name].to_numpy() for name in COLUMNS),
-            )
-        )
+        on_device = partial(torch.tensor, device=clean.device)
+        row = on_device(rows[places])
+        change = on_device(np.frombuffer(changes, np.int32, len(places) * clean[0].numel()))
         bits = clean[row].view(torch.int32)
         image = (bits + change.view(bits.shape)).view(torch.float32)
-        yield AttackResult.of(row, image, **dict(zip(COLUMNS, others, strict=True)))
+        yield AttackResult.of(
+            row, image, **{name: on_device(table[name].to_numpy()) for name in COLUMNS}
+        )

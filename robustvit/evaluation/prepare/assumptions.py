@@ -112,7 +112,7 @@ class _Predictions:
         self._is_done[new] = True
         growth = max(shape.values // self.model.preprocessing.values, 1)
         size = max(self.model.batch_size.images // growth, 1)
-        # A variant may fail on its input, and is then no variant.
+        # A variant may fail on its input, and then predicts no class.
         with nullcontext() if self.classifier is self.model.classifier else suppress(ModelFailed):
             for read, x in chunks(self.images, new, shape, size, passed_over=[]):
                 if len(read):
@@ -127,12 +127,11 @@ class _Predictions:
 
     @torch.no_grad()
     def _top_classes(self, x: Tensor) -> Tensor:
-        model = self.model
         try:
-            is_own = self.classifier is model.classifier
-            logits = (
-                model(x) if is_own else model.classes.competing(seeded_pass(self.classifier, x))
-            )
+            if self.classifier is self.model.classifier:
+                logits = self.model(x)
+            else:
+                logits = self.model.classes.competing(seeded_pass(self.classifier, x))
         except (RuntimeError, MemoryError) as error:
             if len(x) == 1 or not is_out_of_memory(error):
                 raise
@@ -158,22 +157,18 @@ def _is_clearly_better(other: _Predictions, ours: _Predictions, rows: np.ndarray
     is_right = ours.are_right(rows)
     wins, losses = other.correct(rows[~is_right]), int((~other.are_right(rows[is_right])).sum())
     # A module is meant to take [0,1] pixels, and more contrast helps a little on any dim ones.
-    least = (~is_right).sum() / 4 if ours.classifier.is_plain_module else 0
-    return is_clear(wins, losses) and wins - losses >= least
+    min_gain = (~is_right).sum() / 4 if ours.classifier.is_plain_module else 0
+    return is_clear(wins, losses) and wins - losses >= min_gain
 
 
 def _other_inputs(model: PreparedModel, images: ImageSet) -> Iterator[Classifier]:
     """The model under other usual values of the settings that were assumed."""
     classifier, shape = model.classifier, model.preprocessing
     is_normalised_inside = classifier.is_plain_module and model.profile.normalises
-    if (
-        classifier.origin("mean") == classifier.origin("std") == "assumed"
-        and not is_normalised_inside
-    ):
-        is_small = max(shape.size) <= MAX_SMALL_IMAGE_SIDE
-        published = (
-            [MNIST] if shape.channels == 1 else [IMAGENET, CIFAR] if is_small else [IMAGENET]
-        )
+    is_assumed = classifier.origin("mean") == classifier.origin("std") == "assumed"
+    if is_assumed and not is_normalised_inside:
+        in_colour = [IMAGENET, CIFAR] if max(shape.size) <= MAX_SMALL_IMAGE_SIDE else [IMAGENET]
+        published = [MNIST] if shape.channels == 1 else in_colour
         for mean, std in (*FOR_ANY_IMAGES, *published):
             if not (np.allclose(mean, shape.mean) and np.allclose(std, shape.std)):
                 yield classifier.variant({"mean": mean, "std": std})
@@ -190,11 +185,8 @@ def _lacks_its_normalisation(model: PreparedModel) -> bool:
     classifier = model.classifier
     is_from_library = type(classifier.network).__module__.startswith(MODEL_LIBRARIES)
     is_bare = classifier.is_plain_module and is_from_library and not model.profile.normalises
-    return (
-        is_bare
-        and classifier.origin("std") == "assumed"
-        and model.classes.all_names == imagenet_classes()
-    )
+    is_imagenet = model.classes.all_names == imagenet_classes()
+    return is_bare and is_imagenet and classifier.origin("std") == "assumed"
 
 
 def _advice(better: Preprocessing, classifier: Classifier) -> str:

@@ -132,7 +132,5 @@ def _without_seen(images: Images, is_seen: np.ndarray, model: str) -> Images:
 
 def overlap_notes(images: ImageSet, target: Classifier) -> list[str]:
     count = KnownImages.seen_in_training(target.training_data).among(images).sum()
-    note = (
-        f"{target.name} was trained or chosen on {count:,} of these images; this is no benchmark."
-    )
-    return [note] if count else []
+    note = f"{target.name} was trained or chosen on {count:,} of these images"
+    return [f"{note}; this is no benchmark."] if count else []

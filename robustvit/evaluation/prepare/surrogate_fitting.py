@@ -42,10 +42,8 @@ def fit_surrogate(
     options: EvaluationOptions,
 ) -> Classifier:
     """A new head on `backbone`, or without one the small network called `name`."""
-    source, skip_unreadable = (
-        _training_source(target.classifier, evaluated),
-        options.images.skip_unreadable,
-    )
+    source = _training_source(target.classifier, evaluated)
+    skip_unreadable = options.images.skip_unreadable
     data = split_for_training(source)
     if backbone is None:
         data = data.checked(skip_unreadable)
@@ -71,17 +69,9 @@ def fit_surrogate(
             log.info("Fitting surrogate %s on the training split of %s, once.", name, source.data)
         if backbone is None:
             if not path.exists() or load(path).unfinished:
-                train(
-                    source,
-                    recipe=recipe,
-                    out=path,
-                    seed=SEED,
-                    skip_unreadable=skip_unreadable,
-                    device=target.device,
-                    progress=options.output.progress,
-                    alone=True,
-                    **settings,
-                )
+                settings |= {"device": target.device, "progress": options.output.progress}
+                settings |= {"seed": SEED, "skip_unreadable": skip_unreadable, "alone": True}
+                train(source, recipe=recipe, out=path, **settings)
         elif not path.exists():
             _fit_head(untrained(), images, target.device, path)
     how = f"{backbone.description} with a new head" if backbone else f"{name} from scratch"
@@ -131,14 +121,11 @@ def _fit_head(initial: Any, images: ImageSet, device: torch.device, path: Path) 
             for _, x in chunks(images, np.arange(len(images)), model.preprocessing, 16)
         ]
         fitted = LogisticRegression(max_iter=1000).fit(torch.cat(pooled).numpy(), images.targets)
-        weight, bias = (
-            torch.tensor(v, dtype=torch.float32) for v in (fitted.coef_, fitted.intercept_)
-        )
+        weight, bias = torch.tensor(fitted.coef_).float(), torch.tensor(fitted.intercept_).float()
         if len(weight) == 1:  # for two classes scikit-learn fits one row
             weight, bias = torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2
         model.cpu()
         head.weight.zero_()[fitted.classes_] = weight
         head.bias.fill_(-100)[fitted.classes_] = bias  # a class without images is never chosen
-    Checkpoint(network.state_dict(), initial.architecture, model.classes, model.preprocessing).save(
-        path
-    )
+    weights = network.state_dict()
+    Checkpoint(weights, initial.architecture, model.classes, model.preprocessing).save(path)

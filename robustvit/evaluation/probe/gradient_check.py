@@ -139,9 +139,8 @@ class _BatchCheck:
         wanted = PREDICTED_SHARE * (self.logits.amax(1) - finite.amin(1))
         share = wanted / (step * self.gradient).flatten(1).sum(1)
         step = step * (noise_like(step, self.top * 0, self.top * 0).abs() < per_image(share))
-        return self._gain(self.sources.logits, step, self.logits) / (step * self.gradient).sum(
-            (1, 2, 3)
-        )
+        predicted = (step * self.gradient).sum((1, 2, 3))
+        return self._gain(self.sources.logits, step, self.logits) / predicted
 
     def _gain(self, function: Function, step: Tensor, before: Tensor) -> Tensor:
         after = _seeded(function, (self.x + step).clamp(0, 1)).detach()

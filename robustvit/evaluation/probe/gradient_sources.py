@@ -61,12 +61,8 @@ def aligned(pixels: Tensor, layer_input: Tensor) -> Tensor:
     if pixels.ndim != 4:
         return pixels
     versions = torch.stack([pixels.flip(axes) for axes in REVERSALS])
-    misfit = torch.stack(
-        [
-            (fitted(each, layer_input) - layer_input).flatten(1).norm(dim=1)
-            for each in versions.detach()
-        ]
-    )
+    errors = (fitted(each, layer_input) - layer_input for each in versions.detach())
+    misfit = torch.stack([error.flatten(1).norm(dim=1) for error in errors])
     misfit[0] *= 0.8
     return versions[misfit.argmin(0), torch.arange(len(pixels), device=pixels.device)]
 
@@ -184,7 +180,7 @@ class GradientSources:
     ) -> Tensor:
         pixels = x.detach() if entry else x
         with (
-            torch.set_grad_enabled(torch.is_grad_enabled()),  # a tap may switch it
+            torch.set_grad_enabled(torch.is_grad_enabled()),  # the watcher may switch it
             LayerWatcher(x, self.outputs, entry, self.uses_inner_scores, ignores_cuts) as watcher,
         ):
             output = self.logits(pixels)

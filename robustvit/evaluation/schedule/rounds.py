@@ -103,17 +103,9 @@ def _trials(batch: CleanBatch, turn: Round, live: Tensor) -> CleanBatch:
     """A row for each of the round's trials. The rows share the clean images."""
     image = turn.image
     salt = key_of(turn.stepper, turn.route) ^ turn.inputs.get("salt", 0)
-    return CleanBatch(
-        batch.model,
-        batch.clean,
-        batch.label[image],
-        batch.key[image] ^ salt,
-        batch.logits[image],
-        batch.band[image],
-        live,
-        image_index=image,
-        inputs={name: values[image] for name, values in batch.inputs.items()} | turn.inputs,
-    )
+    inputs = {name: values[image] for name, values in batch.inputs.items()} | turn.inputs
+    rows = (batch.label[image], batch.key[image] ^ salt, batch.logits[image], batch.band[image])
+    return CleanBatch(batch.model, batch.clean, *rows, live, image_index=image, inputs=inputs)
 
 
 def _means(turn: Round, check: GradientCheck) -> str:

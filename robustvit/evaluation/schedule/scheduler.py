@@ -83,13 +83,12 @@ class Scheduler:
         judged = exact.transitions.observe(state, logits, self.attack.loss(logits, state))
         done = judged["finished"]
         yield exact.transitions.retire(judged)[done]
-        left = {name: value[~done] for name, value in state.items()}
-        yield from exact._run_lanes(
-            lambda which: {name: value[which] for name, value in left.items()},
-            len(left["row"]),
-            True,
-            [],
-        )
+        left = (~done).nonzero()[:, 0]
+
+        def admit(which: slice) -> State:
+            return {name: value[left[which]] for name, value in state.items()}
+
+        yield from exact._run_lanes(admit, len(left), moves=True, unsure=[])
 
     def _run_lanes(
         self, admit: Callable[[slice], State], count: int, moves: bool, unsure: list[State]

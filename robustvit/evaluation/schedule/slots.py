@@ -25,12 +25,8 @@ class Slots:
         replayable_rows: float,
     ) -> None:
         self.backend, self._advance, self._replayable_rows = backend, advance, replayable_rows
-        self._hold(
-            {
-                name: value.clone(memory_format=torch.contiguous_format)
-                for name, value in state.items()
-            }
-        )
+        layout = torch.contiguous_format
+        self._hold({name: value.clone(memory_format=layout) for name, value in state.items()})
 
     def _hold(self, state: State) -> None:
         self.state = state

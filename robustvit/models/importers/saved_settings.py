@@ -41,10 +41,8 @@ class SavedSettings:
 
 
 def saved_settings(content: Mapping[str, Any], has_jigsaw_head: bool) -> SavedSettings:
-    args, swin = (
-        _entries(content.get("args")),
-        _entries(_entries(content.get("config")).get("DATA")),
-    )
+    args = _entries(content.get("args"))
+    swin = _entries(_entries(content.get("config")).get("DATA"))
     sections = [args, *_sections(content.get("hyper_parameters"), MAX_NESTING)]
     is_deit = has_jigsaw_head or "repeated_aug" in args
     is_timm = "aa" in args and not is_deit

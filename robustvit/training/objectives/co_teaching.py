@@ -41,10 +41,8 @@ class CoTeaching(ScoredByImage):
             trusted = max(int(len(rows) * (1 - self.recipe.loss.forget_rate)), 1)
             picks.append(batch[rows[loss.argsort()[:trusted]]])
         self.train()
-        odds, generator = (
-            kept_count_odds(self.nets[0].num_features),
-            torch.Generator().manual_seed(step_key),
-        )
+        odds = kept_count_odds(self.nets[0].num_features)
+        generator = torch.Generator().manual_seed(step_key)
         kept = 1 + torch.multinomial(odds, 2, replacement=True, generator=generator)
         return picks[1], picks[0], kept.to(batch.x.device)
 

@@ -29,10 +29,8 @@ class Supervised(ScoredByImage):
             return (batch,)
         self.eval()
         # A mixed image is attacked away from the class that it mostly shows.
-        label, eps = (
-            batch.target.argmax(1),
-            self.recipe.loss.adversarial * min(progress / RAMP_SHARE, 1),
-        )
+        label = batch.target.argmax(1)
+        eps = self.recipe.loss.adversarial * min(progress / RAMP_SHARE, 1)
         x = self._attacked(
             batch.x.clamp(0, 1), label, batch.key, eps, self.recipe.loss.adversarial_steps
         )
