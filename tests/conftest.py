@@ -10,8 +10,10 @@ import processes
 import pytest
 import timm
 import torch
+from toys import hard_model, held_out_digits
 
 import robustvit
+from robustvit.attacks.fast import Fast
 from robustvit.cli import main
 from robustvit.evaluation.probe.gradient_check import GradientCheck
 
@@ -44,6 +46,18 @@ def undiagnosed(monkeypatch):
         "robustvit.evaluation.inference.gradients.check_gradient",
         lambda *arguments: GradientCheck(),
     )
+
+
+@pytest.fixture
+def few_queries(monkeypatch):
+    """`fast` stops at 200 queries, for tests in which its gradients have to do the work."""
+    check = Fast.__post_init__
+
+    def shorten(self):
+        object.__setattr__(self, "queries", min(self.queries, 200))
+        check(self)
+
+    monkeypatch.setattr(Fast, "__post_init__", shorten)
 
 
 @pytest.fixture
@@ -160,3 +174,9 @@ def fork():
     for process in started:
         process.kill()
         process.join()
+
+
+@pytest.fixture
+def problem():
+    torch.manual_seed(0)
+    return hard_model(), *held_out_digits()

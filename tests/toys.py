@@ -15,13 +15,16 @@ import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, settings
 from PIL import Image
+from scipy.optimize import brentq
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import robustvit
 from robustvit.config.preprocessing import Preprocessing
+from robustvit.data.labels.classes import imagenet_classes, model_labels
 from robustvit.evaluation.inference.prepared_model import PreparedModel
+from robustvit.evaluation.plan.cells import read_suites
 from robustvit.evaluation.probe.eval_mode import eval_mode
 from robustvit.evaluation.schedule.attack_result import rebatched
 from robustvit.evaluation.schedule.clean_batch import clean_pass
@@ -59,7 +62,7 @@ def linear_problem(n=64, classes=10, shape=(3, 6, 6), seed=0):
 
 
 def linear_robust(model, x, y, eps):
-    """The closed form: against each rival, every pixel goes to its worse end."""
+    """The closed form: against each other, every pixel goes to its worse end."""
     weight, bias = model[1].weight.double(), model[1].bias.double()
     low, high = (x.double().flatten(1).add(shift).clamp(0, 1)[:, None] for shift in (-eps, eps))
     lead = weight[None] - weight[y][:, None]
@@ -241,3 +244,83 @@ def suite_file(folder, text):
 
 def cell_rows(summary, cell):
     return [row for row in outcome_rows(summary.folder) if row["cell"] == cell]
+
+
+def fooled_by(images, model, x, y):
+    """A peer's verdicts. It must leave some and fool some, or agreeing would prove nothing."""
+    fooled = (model(images).argmax(1) != y) | (model(x).argmax(1) != y)
+    assert 0.2 < fooled.float().mean() < 0.85
+    return fooled
+
+
+def first_state(attack, x, label=None):
+    rows = torch.arange(len(x))
+    state = {"clean": x, "label": label, "key": rows * 104729, "step": 0 * rows}
+    return state | attack.init(state, torch.randn(len(x), 10, generator=seeded(0)))
+
+
+def nearest_boundary(model, x, y, norm):
+    """For a linear model: against each other, the best change grows along one clipped ray."""
+    weight, logits = model[1].weight.detach().double(), model(x).detach().double()
+    distances = []
+    for image, label, own in zip(x.double().flatten(1), y, logits, strict=True):
+        each = []
+        for other in set(range(len(weight))) - {int(label)}:
+            lead = weight[other] - weight[label]
+
+            def change(t, lead=lead, image=image):
+                return (image + t * (lead.sign() if norm == "linf" else lead)).clamp(0, 1) - image
+
+            gap = own[label] - own[other]
+            t = brentq(lambda t, lead=lead, gap=gap: float(lead @ change(t) - gap), 0, 1e4)
+            each.append(change(t).norm(torch.inf if norm == "linf" else 2))
+        distances.append(min(each))
+    return torch.stack(distances).float()
+
+
+def run_cells(cells, model=None, data=None, key="cells", **options):
+    Path("s.yaml").write_text(f"description:\n{key}: [{cells}]")
+    return robustvit.evaluate(
+        model or hard_model(), data or digit_dataset(100), "s.yaml", **options
+    )
+
+
+def same_logits(model, network, x=None):
+    x = torch.rand(2, 3, 224, 224, generator=seeded(0)) if x is None else x
+    return torch.allclose(model(x), network(normalised(x)), atol=1e-5)
+
+
+def small_network(name="test_resnet", seed=0, **options):
+    torch.manual_seed(seed)
+    return timm.create_model(name, num_classes=7, **options).eval()
+
+
+def labels_of(source, classes=None):
+    images = source.open()
+    return dict(
+        zip(
+            images.names,
+            model_labels(images, classes or imagenet_classes(), "m").tolist(),
+            strict=True,
+        )
+    )
+
+
+def class_folders(root, *classes, each=1):
+    for name in classes:
+        for number in range(each):
+            picture(root / name / f"{number}.png", number)
+    return root
+
+
+def suite_attacks(names, **options):
+    suite = read_suites(names, **options)
+    return {cell.id: cell.attack for cell in suite.cells(suite.settings.surrogates)}
+
+
+def read_checkpoint(path):
+    return torch.load(path, weights_only=True)
+
+
+def audit_rows(summary):
+    return {row["check"]: row for row in table(summary.folder / "audit.csv")}

@@ -24,6 +24,12 @@ SHARING_TRAITS = {
     "starts_clean": ("init", "loss", "view"),
     "shares_prefix": ("init", "loss", "view", "step", "total_steps"),
 }
+RENAMED = {
+    "last_age": "total_steps",
+    "bound": "budget",
+    "walk": "fixed_steps",
+    "compares_with": "best_loss_key",
+}
 
 
 class AttackedModel(Protocol):
@@ -86,7 +92,10 @@ class Attack:
     method_note: ClassVar[str] = ""
 
     def __init_subclass__(cls) -> None:
-        """A subclass that changes a method does not inherit the traits that depend on it."""
+        # Left unread, such a method would quietly give a weaker attack than its author meant.
+        for old in RENAMED.keys() & vars(cls).keys():
+            raise TypeError(f"{cls.__name__} defines {old}, which is now called {RENAMED[old]}")
+        # A subclass that changes a method does not inherit the traits that depend on it.
         for trait, methods in SHARING_TRAITS.items():
             owner = next(kind for kind in cls.__mro__ if trait in vars(kind))
             if any(getattr(cls, name, None) is not getattr(owner, name, None) for name in methods):

@@ -41,7 +41,7 @@ def _from_format_3(stored: dict[str, Any]) -> None:
     """Cells did not record their attack's traits, so these are looked up by its name."""
     for cell in stored["cells"].values():
         name, steps = cell["attack"], cell["steps"]
-        has_steps = steps and name not in ("fgsm", "autoattack", "fast")
+        has_steps = "steps" in cell["parameters"] and not name.startswith(("autoattack", "fast"))
         cell["heading"] = f"{cell['title']}, {steps} steps" if has_steps else cell["title"]
         cell["note"] = "CW's L2 is the median distance of first successes." if name == "cw" else ""
         cell["scale_invariant"] = name.startswith(("fast", "auto", "smallest"))

@@ -133,3 +133,10 @@ def test_on_others_models_it_leaves_no_more_than_autoattack_and_every_certified_
 def test_rounding_does_not_put_a_tiny_l2_budget_out_of_bounds():
     model, x, y = linear_problem(20, shape=(3, 32, 32))
     assert not run_attack(Fast(eps=1e-3, norm="l2"), model, x, y).fault.any()
+
+
+def test_fast_reaches_the_closed_form():
+    model, x, y = linear_problem(100)
+    assert torch.equal(
+        ~run_attack(Fast(eps=0.01), model, x, y).fooled, linear_robust(model, x, y, 0.01)
+    )

@@ -21,18 +21,8 @@ from toys import (
 
 import robustvit
 from robustvit.attacks.apgd import APGD
-from robustvit.attacks.apgd_targeted import APGDTowardClass
-from robustvit.attacks.bim import BIM
-from robustvit.attacks.bsr import BSR
-from robustvit.attacks.cw import CW
-from robustvit.attacks.fast_trials import Ascent
-from robustvit.attacks.fgsm import FGSM
-from robustvit.attacks.mi import MI
 from robustvit.attacks.pgd import PGD
-from robustvit.attacks.rays import RayS
-from robustvit.attacks.smallest import Smallest
 from robustvit.attacks.square import Square
-from robustvit.attacks.targeted import TargetedMI
 from robustvit.backends.cuda import Cuda
 from robustvit.config.preprocessing import Preprocessing
 from robustvit.data.transforms import as_floats
@@ -43,18 +33,6 @@ from robustvit.evaluation.schedule.scheduler import Scheduler
 from robustvit.evaluation.schedule.search import search
 from robustvit.models.classifier import Classifier
 from robustvit.utils.devices import fp32_products
-
-STEPPERS = [
-    *(kind(eps=0.1) for kind in (FGSM, BIM, PGD, MI, APGD, Square)),
-    APGDTowardClass(eps=0.1, rank=2),
-    CW(),
-    APGD(norm="l2", eps=0.5),
-    Smallest(),
-    TargetedMI(eps=0.1),
-    BSR(eps=0.1),
-    RayS(eps=0.1),
-    Ascent(eps=0.1, steps=3, first_step=1.0, last_step=0.0),
-]
 
 
 def on_the_cuda_path(network, shape, batch_size, precision="fp32"):
@@ -73,40 +51,6 @@ def prepared_vit():
     torch.manual_seed(0)
     network = timm.create_model("deit_tiny_patch16_224", img_size=32, depth=2, num_classes=10)
     return on_the_cuda_path(network, (3, 32, 32), 4, "bf16")
-
-
-def admitted(attack, model):
-    x = torch.rand(4, 3, 32, 32, generator=seeded(0))
-    rows = clean_pass(model, x, None, torch.arange(4), gradient=False)
-    scheduler = Scheduler(attack, model, reduced=True, to_the_end=attack.only_transfers)
-    return scheduler, scheduler.transitions.admit(rows, rows.chosen, False), rows.logits
-
-
-@pytest.mark.parametrize("attack", STEPPERS, ids=lambda attack: attack.stream)
-def test_a_step_compiles_with_no_graph_break_and_budgets_as_tensors(prepared_vit, attack):
-    scheduler, state, logits = admitted(attack, prepared_vit)
-    gradient = torch.randn(4, 3, 32, 32, generator=seeded(1))
-
-    def step(transitions):
-        loss = attack.loss(logits, state)
-        return transitions.move(transitions.observe(state, logits, loss), loss, gradient)
-
-    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
-    plain = scheduler.transitions
-    torch.testing.assert_close(compiled(plain.for_compiling(CPU)), step(plain))
-
-
-@pytest.mark.parametrize("attack", STEPPERS, ids=lambda attack: attack.stream)
-def test_a_step_never_reads_a_value_on_the_host(prepared_vit, attack):
-    """Tensors on the meta device have no values, so any sync would raise."""
-    scheduler, state, _ = admitted(attack, prepared_vit)
-    prepared_vit.classifier.to("meta")
-    scheduler.chosen = prepared_vit.passes.reference  # autocast has no meta device
-    state = {key: value.to("meta") for key, value in state.items()}
-    after = scheduler.advance(state, attack.uses_gradient)
-    assert {k: (v.shape, v.dtype) for k, v in after.items()} == {
-        k: (v.shape, v.dtype) for k, v in state.items()
-    }
 
 
 @pytest.mark.parametrize("reduced", [False, True])

@@ -1,0 +1,46 @@
+from dataclasses import dataclass
+
+import pytest
+import torch
+from toys import (
+    linear_problem,
+    run_attack,
+    run_cells,
+)
+
+from robustvit import RobustvitError
+from robustvit.attacks.bim import BIM
+from robustvit.attacks.fgsm import FGSM
+from robustvit.attacks.pgd import PGD
+
+
+@dataclass(frozen=True, kw_only=True)
+class InL1(FGSM):
+    norm = "l1"
+
+
+class PGDL1:
+    def __init__(self, model, eps):
+        self.model, self.eps = model, eps
+
+
+@pytest.mark.parametrize("attack", ["InL1", "PGDL1"])
+def test_an_unknown_norm_is_refused(attack):
+    with pytest.raises(RobustvitError, match="works in the norm l1"):
+        run_cells(f"{{attack: '{__name__}:{attack}', eps: 0.5}}")
+
+
+def test_a_subclass_takes_its_first_step_on_its_own_loss_and_shares_no_run():
+    class TowardZero(BIM):
+        def loss(self, logits, state):
+            return logits[:, 0]
+
+    model, x, y = linear_problem()
+    found = run_attack(TowardZero(eps=0.1, steps=1), model, x, y, transfer=True)
+    expected = (x + 0.1 * model[1].weight[0].sign().view(x.shape[1:])).clamp(0, 1)
+    assert torch.allclose(found.image, expected) and not TowardZero.shares_prefix
+
+
+def test_a_method_under_its_former_name_is_refused_and_not_ignored():
+    with pytest.raises(TypeError, match="defines last_age, which is now called total_steps"):
+        type("Longer", (PGD,), {"last_age": 100})

@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from robustvit.config.recipe import read_recipe
+from robustvit.training.initial_model import initial_model
+from robustvit.training.objectives import make_objective
+from robustvit.training.optimization import Schedule, make_optimizer
+
+
+def optimizer_for(name):
+    recipe = read_recipe(
+        name, {"arch": "small-vit", "embed_dim": 12, "depth": 1, "pretrained": False}
+    )
+    objective = make_objective(initial_model(recipe, ("a", "b"), (3, 8, 8), ()), recipe)
+    return (
+        make_optimizer(objective, recipe.optimization, recipe.optimization.batch_size),
+        recipe.optimization,
+        objective,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "rates"),
+    [
+        # With 10 steps an epoch. DeiT's schedule lags one epoch.
+        (
+            "imagenet-small",
+            {0: 1e-6, 19: 1e-6, 20: 1e-6 + (1e-3 - 1e-6) / 5, 1510: (1e-3 + 1e-5) / 2},
+        ),
+        ("noisy-labels", {0: 0, 10_000: 5e-4, 200_000: (1e-3 + 1e-6) / 2, 399_999: 1e-6}),
+        ("swin", {0: 8e-8, 150: (8e-5 + 8e-7) / 2}),
+    ],
+)
+def test_schedules_give_the_published_rates(name, rates):
+    optimizer, recipe, _ = optimizer_for(name)
+    schedule = Schedule(
+        optimizer,
+        recipe,
+        recipe.batch_size,
+        recipe.steps or 10 * recipe.epochs,
+        10,
+    )
+    for step, rate in rates.items():
+        schedule.set(step)
+        assert optimizer.param_groups[0]["lr"] == pytest.approx(rate, rel=1e-4)
+
+
+def test_imagenet_spares_small_weights_from_decay_and_noisy_labels_freezes_positions():
+    optimizer, _, objective = optimizer_for("imagenet-small")
+    decay = {
+        id(w): group["weight_decay"] for group in optimizer.param_groups for w in group["params"]
+    }
+    vit = objective.nets[0]
+    assert [
+        decay[id(w)] for w in (vit.pos_embed, vit.cls_token, vit.norm.weight, vit.head.weight)
+    ] == [0, 0, 0, 0.05]
+    optimizer, _, objective = optimizer_for("noisy-labels")
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [0.05]
+    positions = objective.nets[0].pos_embed
+    assert not positions.requires_grad and not positions[0, 0].any()
+    assert torch.allclose(positions[0, 1:].square().sum(1), torch.tensor(6.0))  # sin² + cos² = 1
