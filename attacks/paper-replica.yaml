@@ -1,5 +1,5 @@
 description: "Tables 4 and 5 with the settings of the authors' scripts"
-# docs/attacks.md says what each of these settings does to the figures.
+# docs/suites.md says what each of these settings does to the figures.
 preprocessing: {crop_pct: 0.875, crop_mode: center, interpolation: bicubic}
 surrogate_preprocessing: {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
 transfer_figure: top1

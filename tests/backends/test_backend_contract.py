@@ -9,8 +9,12 @@ from robustvit.config.preprocessing import Preprocessing
 from robustvit.evaluation.inference.prepared_model import PreparedModel
 from robustvit.models.classifier import Classifier
 
+ON_A_CPU = [
+    n for n, kind in BACKENDS.items() if kind.priority(CPU, True) or kind.priority(CPU, False)
+]
 
-@pytest.mark.parametrize("name", [n for n, kind in BACKENDS.items() if kind.priority(CPU, True)])
+
+@pytest.mark.parametrize("name", ON_A_CPU)
 def test_it_passes_the_check_against_the_reference_and_computes_the_same(name):
     network = small_network().requires_grad_(False)
     model = PreparedModel(Classifier(network, Preprocessing((64, 64))), CPU)
