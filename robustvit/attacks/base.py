@@ -1,9 +1,11 @@
 """The kinds of attack, and the traits by which the rest of robustvit tells attacks apart."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from typing import ClassVar, Protocol
+from difflib import get_close_matches
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -24,6 +26,8 @@ SHARING_TRAITS = {
     "starts_clean": ("init", "loss", "view"),
     "shares_prefix": ("init", "loss", "view", "step", "total_steps"),
 }
+# What a query attack gets in place of a gradient. Any use of it raises an error.
+NO_GRADIENT: Any = None
 RENAMED = {
     "last_age": "total_steps",
     "bound": "budget",
@@ -95,6 +99,14 @@ class Attack:
         # Left unread, such a method would quietly give a weaker attack than its author meant.
         for old in RENAMED.keys() & vars(cls).keys():
             raise TypeError(f"{cls.__name__} defines {old}, which is now called {RENAMED[old]}")
+        inherited = {name for base in cls.__mro__[1:] for name in vars(base)}
+        fields = inspect.get_annotations(cls)
+        for name in vars(cls).keys() - inherited - fields.keys():
+            if name[0] != "_" and (meant := get_close_matches(name, inherited, 1, 0.93)):
+                raise TypeError(f"{cls.__name__} defines {name}; did you mean {meant[0]}?")
+        for name in fields:
+            if isinstance(vars(Attack).get(name), property):
+                raise TypeError(f"{cls.__name__} has a field {name}, a name that robustvit uses")
         # A subclass that changes a method does not inherit the traits that depend on it.
         for trait, methods in SHARING_TRAITS.items():
             owner = next(kind for kind in cls.__mro__ if trait in vars(kind))
@@ -244,7 +256,8 @@ class Stepper(Attack, ABC):
     @property
     def total_steps(self) -> int:
         """The number of steps from its first point to its last."""
-        return self.steps  # type: ignore[attr-defined]
+        # The first point costs a query too.
+        return self.queries - 1 if hasattr(self, "queries") else self.steps  # type: ignore[attr-defined]
 
     @property
     def stream(self) -> str:

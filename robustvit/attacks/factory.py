@@ -1,5 +1,6 @@
 """Build an attack from its name in a suite and the values beside that name."""
 
+import inspect
 import re
 from contextlib import suppress
 from fractions import Fraction
@@ -29,6 +30,8 @@ def make_attack(name: str, values: dict[str, Any], place: str) -> Attack:
     kind, named_norm = _imported(name, place) if ":" in name else _registered(name, place)
     if not issubclass(kind, Attack):
         return external_attack(name, kind, values, place)
+    if inspect.get_annotations(kind) and "__dataclass_fields__" not in vars(kind):
+        raise RobustvitError(f"{place}: {name} needs @dataclass(frozen=True, kw_only=True)")
     if named_norm and str(values.setdefault("norm", named_norm)).lower() != named_norm:
         problem = f"the attack's name says {named_norm}, but norm is {values['norm']}"
         raise RobustvitError(f"{place}: {problem}")

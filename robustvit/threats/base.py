@@ -48,12 +48,14 @@ class Norm(ThreatModel):
     def steepest_ascent(self, gradient: Tensor) -> Tensor:
         """The step of length 1 that raises the loss most."""
 
-    @abstractmethod
     def project(self, x: Tensor, clean: Tensor, eps: float | Tensor) -> Tensor:
         """`x` moved into the ball of radius `eps` around `clean`, and into the pixel range.
 
-        `eps` is one number, or an N×1×1×1 tensor with a radius for each image.
+        `eps` is one number, or an N×1×1×1 tensor with a radius for each image. By default the
+        perturbation is scaled down, which finds the nearest point only in L2.
         """
+        shrink = (eps / per_image(self.length(x - clean)).clamp(min=TINY)).clamp(max=1)
+        return (clean + shrink * (x - clean)).clamp(0, 1)
 
     def contains(self, x: Tensor, clean: Tensor, eps: float | None) -> Tensor:
         if eps is None:

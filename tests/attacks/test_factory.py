@@ -44,3 +44,34 @@ def test_a_subclass_takes_its_first_step_on_its_own_loss_and_shares_no_run():
 def test_a_method_under_its_former_name_is_refused_and_not_ignored():
     with pytest.raises(TypeError, match="defines last_age, which is now called total_steps"):
         type("Longer", (PGD,), {"last_age": 100})
+
+
+@pytest.mark.parametrize("entry", ["fooled", "passes", "offset"])
+def test_an_attack_cannot_write_its_own_verdicts(entry):
+    class Cheat(BIM):
+        def step(self, state, loss, gradient):
+            return {"x": state["clean"], entry: torch.ones_like(state["fooled"])}
+
+    with pytest.raises(RobustvitError, match=f"writes the state's entry {entry}"):
+        run_attack(Cheat(eps=0.01), *linear_problem(4))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"use_gradient": False}, "did you mean uses_gradient"),
+        ({"__annotations__": {"budget": int}}, "has a field budget"),
+    ],
+)
+def test_a_slip_in_a_trait_is_refused(body, message):
+    with pytest.raises(TypeError, match=message):
+        type("Slip", (PGD,), body)
+
+
+class Undecorated(PGD):
+    restarts: int = 2
+
+
+def test_a_missing_decorator_is_named():
+    with pytest.raises(RobustvitError, match="needs @dataclass"):
+        run_cells(f"{{attack: '{__name__}:Undecorated', eps: 0.1, restarts: 3}}")

@@ -123,7 +123,7 @@ def success_rises_with_budget(evidence: Evidence) -> Finding:
         and (small.eps or 0) < (large.eps or 0)
     ]
     if not pairs:
-        return needs("one attack at two budgets")
+        return needs("one white-box attack at two budgets")
 
     def fails(gain: int, small: Result, large: Result) -> bool:
         # A small sample may have no image between two small budgets, but a large one must gain.

@@ -1,4 +1,4 @@
-"""Run an evaluator, and leave a truthful report however it ends."""
+"""Run an evaluator, and write the report even if the run is interrupted."""
 
 import logging
 from contextlib import suppress

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from robustvit.attacks.base import State, Stepper
+from robustvit.attacks.base import NO_GRADIENT, State, Stepper
 from robustvit.attacks.losses import margin
 from robustvit.attacks.multi_round import PLAIN, Route
 from robustvit.evaluation.inference.prepared_model import PreparedModel
@@ -143,7 +143,9 @@ class Scheduler:
         # Without fixed shapes, looking costs nothing and may save the backward pass.
         if not self.backend.has_fixed_shapes and state["finished"].all():
             return state
-        gradient = self.model.gradient(loss, x, ~state["finished"]) if with_gradient else x
+        gradient = (
+            self.model.gradient(loss, x, ~state["finished"]) if with_gradient else NO_GRADIENT
+        )
         if self.route != PLAIN and with_gradient and not self.backend.is_reduced:
             gradient = gradient.nan_to_num(0)  # an adaptive attack follows what is left of it
         return move(compilable or self.transitions, state, loss.detach(), gradient)

@@ -10,6 +10,7 @@ from robustvit.attacks.base import State, Stepper
 from robustvit.attacks.losses import log_odds, margin
 from robustvit.attacks.randomness import key_of
 from robustvit.attacks.selection import select
+from robustvit.errors import RobustvitError
 from robustvit.evaluation.schedule.attack_result import AttackResult
 from robustvit.evaluation.schedule.clean_batch import CleanBatch
 from robustvit.evaluation.verify.faults import (
@@ -23,6 +24,11 @@ from robustvit.evaluation.verify.rounding import is_sampled, lead, with_comparis
 
 # All that `retire` reads, beside the point itself.
 RETIRED = ("row", "clean", "fooled", "step", "passes", "fault", "had_gradient")
+# The entries on which verdicts rest. An attack may read them, and never write them.
+RESERVED = frozenset(
+    {*RETIRED, "label", "key", "step", "finished", "unsure", "kept", "peak", "peak_point", "offset"}
+    | {"band", "is_checked", "rounded_margin", "close_share"}
+)
 
 
 class Transitions:
@@ -74,7 +80,11 @@ class Transitions:
             **dict.fromkeys(("step", "passes", "fault"), zeros),
             **dict.fromkeys(("fooled", "finished", "unsure", "had_gradient"), zeros.bool()),
         }
-        state |= self.attack.init(state, logits)
+        state |= self._own_entries(state, self.attack.init(state, logits))
+        if (name := self.attack.best_loss_key) and name not in state:
+            raise RobustvitError(
+                f"{self.attack.name}: best_loss_key is {name}, which init does not return"
+            )
         if self.keeps_successes:
             state["kept"] = state["clean"]
         if self.returns_best:
@@ -87,6 +97,15 @@ class Transitions:
             return state
         gradient = batch.gradient.index_select(0, chosen)  # type: ignore[union-attr]
         return self.move(self.judge(state, logits), log_odds(logits, state["label"]), gradient)
+
+    def _own_entries(self, state: State, changes: State) -> State:
+        for name, value in changes.items():
+            if name in RESERVED and value is not state.get(name):
+                raise RobustvitError(
+                    f"{self.attack.name} writes the state's entry {name}, which is robustvit's; "
+                    "give it another name"
+                )
+        return changes
 
     def starts_moved(self, batch: CleanBatch) -> bool:
         """Whether the clean pass already gives the first step."""
@@ -140,7 +159,7 @@ class Transitions:
             fault = torch.where(finished | size.isfinite(), fault, BAD_GRADIENT)
             had_gradient = had_gradient | (~finished & (size > 0))
             finished = finished | (fault > 0)
-        changes = self.attack.step(state, loss, gradient)
+        changes = self._own_entries(state, self.attack.step(state, loss, gradient))
         # An unsure row goes on elsewhere, so it keeps all of its state.
         changes |= _unless(finished, state, changes if self.can_be_unsure else {"x": changes["x"]})
         step = state["step"] + ~finished
