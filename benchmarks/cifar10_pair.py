@@ -13,14 +13,12 @@ import click
 from common import print_table
 
 import robustvit
-from robustvit.analysis.conclusions import Conclusions
-from robustvit.analysis.summary import Summary
 from robustvit.cli.demo import PAPER_SUITES
 from robustvit.reporting.tables import side_by_side
 
 
-def rows_of(summary: Summary) -> list[list[str]]:
-    return side_by_side(Conclusions(summary), "", list(summary.cells)).rows
+def rows_of(results: robustvit.Results) -> list[list[str]]:
+    return side_by_side(results.conclusions, "", list(results.cells)).rows
 
 
 @click.command(help=__doc__)

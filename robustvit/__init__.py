@@ -7,29 +7,40 @@ from robustvit.errors import RobustvitError
 from robustvit.utils.keywords import naming_keywords
 
 if TYPE_CHECKING:
+    from robustvit.evaluation.attack import attack
     from robustvit.evaluation.evaluate import evaluate
+    from robustvit.evaluation.load_images import load_images
     from robustvit.inspection.attention import inspect_attention
     from robustvit.inspection.puzzle import inspect_puzzle
     from robustvit.models.loading import load
+    from robustvit.reporting.results import Results, open_run
     from robustvit.segmentation.evaluation import evaluate_segmenters
     from robustvit.segmentation.training import train_segmenter
     from robustvit.training.train import train
 
 __version__ = "0.6.0"
 __all__ = [
+    "Results",
     "RobustvitError",
+    "attack",
     "evaluate",
     "evaluate_segmenters",
     "inspect_attention",
     "inspect_puzzle",
     "load",
+    "load_images",
+    "open_run",
     "train",
     "train_segmenter",
 ]
 
 # Imported on first use, so that `robustvit --help` does not wait for torch.
 _HOMES = {
+    "attack": "evaluation.attack",
+    "open_run": "reporting.results",
+    "Results": "reporting.results",
     "evaluate": "evaluation.evaluate",
+    "load_images": "evaluation.load_images",
     "load": "models.loading",
     "train": "training.train",
     "inspect_attention": "inspection.attention",
@@ -42,5 +53,5 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'robustvit' has no attribute {name!r}")
-    function = getattr(import_module(f"robustvit.{_HOMES[name]}"), name)
-    return globals().setdefault(name, naming_keywords(function))
+    found = getattr(import_module(f"robustvit.{_HOMES[name]}"), name)
+    return globals().setdefault(name, found if isinstance(found, type) else naming_keywords(found))

@@ -10,6 +10,7 @@ import processes
 import pytest
 import timm
 import torch
+from huggingface_hub import snapshot_download
 from toys import hard_model, held_out_digits
 
 import robustvit
@@ -37,6 +38,13 @@ def gpu_only_if_marked(request, monkeypatch):
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(autouse=True)
+def plots_only_if_marked(request, monkeypatch):
+    """Drawing them would take longer than most tests' own work."""
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("robustvit.reporting.formats.write_plots", lambda *arguments: {})
 
 
 @pytest.fixture
@@ -73,6 +81,16 @@ def shared_data():
     if "ROBUSTVIT_TEST_DATA" not in os.environ:
         pytest.skip("set ROBUSTVIT_TEST_DATA to the folder of real images")
     return Path(os.environ["ROBUSTVIT_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def hub_resnet():
+    """The name of a real transformers model, once it is downloaded."""
+    try:
+        snapshot_download("microsoft/resnet-50", allow_patterns=["*.json", "*.safetensors"])
+    except Exception as error:
+        pytest.skip(f"the hub cannot be reached: {error}")
+    return "microsoft/resnet-50"
 
 
 @pytest.fixture(scope="session")

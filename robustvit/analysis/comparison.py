@@ -82,14 +82,15 @@ def seeds(summary: Summary, group: str) -> list[str]:
     return distinct
 
 
-def _is_comparable(summary: Summary, targets: list[str], cell: str) -> bool:
+def is_comparable(summary: Summary, targets: list[str], cell: str) -> bool:
     """All have finished the very same attacks: fewer would look more robust."""
     faced = {tuple(summary.sources(target, cell)) for target in targets}
     has_it = all((target, cell) in summary.verdicts for target in targets)
     return has_it and len(faced) == 1 and all(summary[t, cell].complete for t in targets)
 
 
-def _figure(summary: Summary, target: str, cell: str) -> float:
+def figure_of(summary: Summary, target: str, cell: str) -> float:
+    """What a finished cell shows: an accuracy in percent, or a median distance."""
     result = summary[target, cell]
     if summary.cells[cell]["figure"] == "distance":
         return np.nan if result.median_distance is None else result.median_distance
@@ -112,7 +113,7 @@ def _over_images(summary: Summary, target: str, baseline: str, cell: str) -> Dif
 
 
 def _over_seeds(summary: Summary, ours: list[str], theirs: list[str], cell: str) -> Difference:
-    samples = [[_figure(summary, target, cell) for target in group] for group in (ours, theirs)]
+    samples = [[figure_of(summary, target, cell) for target in group] for group in (ours, theirs)]
     if not np.isfinite(samples[0] + samples[1]).all():
         return None
     if summary.cells[cell]["figure"] == "distance":
@@ -125,7 +126,7 @@ def _all_pairs(summary: Summary) -> Iterator[Comparison]:
     groups = {name: seeds(summary, name) for name in summary.manifest["groups"]}
     sides = groups or {target: [target] for target in summary.manifest["asked"]}
     for (baseline, target), name in product(combinations(sides, 2), summary.cells):
-        if not _is_comparable(summary, sides[baseline] + sides[target], name):
+        if not is_comparable(summary, sides[baseline] + sides[target], name):
             continue
         if groups:
             over, found = "seeds", _over_seeds(summary, sides[target], sides[baseline], name)

@@ -4,7 +4,7 @@ from functools import cache, cached_property
 
 from robustvit.analysis.audit.checks import audit
 from robustvit.analysis.audit.evidence import Finding
-from robustvit.analysis.comparison import Comparison, compare
+from robustvit.analysis.comparison import Comparison, compare, seeds
 from robustvit.analysis.reach import falls_short, reach_text
 from robustvit.analysis.summary import Result, Summary
 from robustvit.threats.budgets import is_unbounded
@@ -14,6 +14,11 @@ class Conclusions:
     def __init__(self, summary: Summary) -> None:
         self.summary = summary
         self.targets: list[str] = list(summary.manifest["asked"])
+        # What is compared, with its targets: each group of seeds, or else each target alone.
+        groups = summary.manifest["groups"]
+        self.sides = {name: seeds(summary, name) for name in groups} or {
+            t: [t] for t in self.targets
+        }
         # Every pair of targets asks again.
         self.is_doubted = cache(self._is_doubted)
 

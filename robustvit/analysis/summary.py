@@ -110,10 +110,11 @@ class Summary:
     def __init__(self, folders: Sequence[Path]) -> None:
         self.folders, self.folder = folders, folders[0]
         self.manifest = _sound_manifest(folders[0])
-        renamed: list[dict[str, str]] = [{}]
+        # For each folder, the targets that have another name here.
+        self.renamed: list[dict[str, str]] = [{}]
         for folder in folders[1:]:
             other = _sound_manifest(folder)
-            renamed.append(tell_targets_apart(self.manifest, other, folder))
+            self.renamed.append(tell_targets_apart(self.manifest, other, folder))
             # Each outcome records its own precision, and the default differs between machines.
             if self.manifest["precision"] == "fp32":
                 self.manifest["precision"] = other["precision"]
@@ -128,7 +129,7 @@ class Summary:
             for target, cells in self.manifest["asked"].items()
             for cell in cells
         }
-        for folder, new_names in zip(folders, renamed, strict=True):
+        for folder, new_names in zip(folders, self.renamed, strict=True):
             stored: dict[tuple, np.ndarray] = defaultdict(partial(np.full, self.n, -1, np.int8))
             for outcomes in read_outcomes(folder):
                 pair = new_names.get(outcomes.target, outcomes.target), outcomes.cell

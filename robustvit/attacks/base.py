@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from robustvit.attacks.losses import log_odds
+from robustvit.attacks.losses import log_odds, log_odds_slope
 from robustvit.config.fields import AnyCase
 from robustvit.errors import suggestion
 from robustvit.threats.base import DEFAULT_NORM, THREATS, Norm, ThreatModel, norm_names
@@ -21,13 +21,14 @@ ATTACKS: Registry[type["Attack"]] = Registry("robustvit.attacks")
 # the row's random draws), `step` (steps taken) and `steps` (steps allowed). The attack supplies
 # `x`, the point to try next, and whatever else it needs.
 State = dict[str, Tensor]
-# The traits that let cells share work, and the methods on which each one depends.
-SHARING_TRAITS = {
+# The traits that save work, and the methods on which each one depends.
+SHORTCUT_TRAITS = {
     "starts_clean": ("init", "loss", "view"),
     "shares_prefix": ("init", "loss", "view", "step", "total_steps"),
+    "ignores_loss": ("step",),
 }
-# What a query attack gets in place of a gradient. Any use of it raises an error.
-NO_GRADIENT: Any = None
+# In place of what an attack does not need, such as a gradient. Any use of it raises an error.
+NOT_COMPUTED: Any = None
 RENAMED = {
     "last_age": "total_steps",
     "bound": "budget",
@@ -108,8 +109,8 @@ class Attack:
             if isinstance(vars(Attack).get(name), property):
                 raise TypeError(f"{cls.__name__} has a field {name}, a name that robustvit uses")
         # A subclass that changes a method does not inherit the traits that depend on it.
-        for trait, methods in SHARING_TRAITS.items():
-            owner = next(kind for kind in cls.__mro__ if trait in vars(kind))
+        for trait, methods in SHORTCUT_TRAITS.items():
+            owner = next((kind for kind in cls.__mro__ if trait in vars(kind)), cls)
             if any(getattr(cls, name, None) is not getattr(owner, name, None) for name in methods):
                 setattr(cls, trait, False)
 
@@ -238,12 +239,16 @@ class Stepper(Attack, ABC):
     # If it is guided only by comparing losses: the entry of the state that holds the best one.
     # The search moves to fp32 when those comparisons get close.
     best_loss_key: ClassVar[str | None] = None
+    # Its `step` reads only the gradient, so a plain loop need not compute the loss.
+    ignores_loss: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         # The shared gradient is that of the default loss, whatever a subclass declares.
         if cls.loss is not Stepper.loss or cls.view is not Stepper.view:
             cls.starts_clean = False
+        if cls.loss is not Stepper.loss:
+            cls.ignores_loss = False
 
     @abstractmethod
     def init(self, state: State, clean_logits: Tensor) -> State:
@@ -283,19 +288,34 @@ class Stepper(Attack, ABC):
     def __call__(self, model: Callable[..., Tensor], x: Tensor, y: Tensor, key: Tensor) -> Tensor:
         """Take every step from the images `x` with labels `y`, and return the last point.
 
-        `key` seeds each row's draws. Nothing is verified, and `init` gets no clean logits.
-        Adversarial training uses this.
+        `key` seeds each row's draws. Nothing is verified. `robustvit.attack` and adversarial
+        training both use this.
         """
         step = torch.zeros_like(key)
         state = {"clean": x, "label": y, "key": key, "step": step, "steps": step + self.total_steps}
-        state |= self.init(state, torch.empty(0))
+        if self.is_targeted or not self.is_builtin:
+            with torch.no_grad():
+                state |= self.init(state, model(x).float())
+        else:
+            state |= self.init(state, NOT_COMPUTED)
         for _ in range(self.total_steps):
-            point = state["x"].detach().requires_grad_()
-            with torch.enable_grad():
-                loss = self.loss(model(self.view(point, state)).float(), state)
-                (gradient,) = torch.autograd.grad(loss.sum(), point)
-            state |= self.step(state, loss.detach(), gradient) | {"step": state["step"] + 1}
+            loss, gradient = self._loss_and_gradient(model, state)
+            state |= self.step(state, loss, gradient) | {"step": state["step"] + 1}
         return state["x"]
+
+    def _loss_and_gradient(
+        self, model: Callable[..., Tensor], state: State
+    ) -> tuple[Tensor, Tensor]:
+        point = state["x"].detach().requires_grad_(self.uses_gradient)
+        with torch.enable_grad():
+            logits = model(self.view(point, state)).float()
+            if not self.uses_gradient:
+                return self.loss(logits.detach(), state), NOT_COMPUTED
+            if self.ignores_loss:  # for a small model, the loss would cost a tenth more
+                slope = log_odds_slope(logits.detach(), state["label"])
+                return NOT_COMPUTED, torch.autograd.grad(logits, point, slope)[0]
+            loss = self.loss(logits, state)
+            return loss.detach(), torch.autograd.grad(loss.sum(), point)[0]
 
 
 @dataclass(frozen=True, kw_only=True)

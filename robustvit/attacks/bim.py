@@ -24,7 +24,7 @@ class BIM(AnyNorm, Stepper):
     """
 
     name, title = "bim", "BIM"
-    starts_clean = shares_prefix = returns_last = True
+    starts_clean = shares_prefix = returns_last = ignores_loss = True
 
     eps: PixelDistance
     steps: Count = 10

@@ -20,7 +20,7 @@ class FGSM(Stepper):
     """
 
     name, title = "fgsm", "FGSM"
-    starts_clean = returns_last = True
+    starts_clean = returns_last = ignores_loss = True
     total_steps = iterations = 1
 
     eps: PixelDistance
@@ -29,4 +29,4 @@ class FGSM(Stepper):
         return {"x": state["clean"]}
 
     def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
-        return {"x": (state["clean"] + self.eps * gradient.sign()).clamp(0, 1)}
+        return {"x": gradient.sign().mul_(self.eps).add_(state["clean"]).clamp_(0, 1)}

@@ -23,6 +23,12 @@ def log_odds(logits: Tensor, label: Tensor) -> Tensor:
     return without(logits, label).logsumexp(1) - logit_of(logits, label)
 
 
+def log_odds_slope(logits: Tensor, label: Tensor) -> Tensor:
+    """The gradient of `log_odds` by the logits."""
+    index = label.unsqueeze(1)
+    return logits.scatter(1, index, -torch.inf).softmax(1).scatter_(1, index, -1.0)
+
+
 def margin(logits: Tensor, label: Tensor) -> Tensor:
     """How far the best wrong class is ahead of the true one. It is positive at a mistake."""
     return without(logits, label).amax(1) - logit_of(logits, label)

@@ -26,7 +26,7 @@ class MI(BIM):
     """
 
     name, title = "mi", "MI"
-    starts_clean = shares_prefix = True
+    starts_clean = shares_prefix = ignores_loss = True
 
     momentum: NonNegative = 1.0
 

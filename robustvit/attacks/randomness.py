@@ -23,9 +23,9 @@ def key_of(*parts: object) -> int:
 
 def _mix(x: Tensor) -> Tensor:
     # A 32-bit xorshift-multiply hash. Both factors are below 2**31, so int64 never overflows.
-    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _LOW_32
-    x = ((x ^ (x >> 15)) * 0x735A2D97) & _LOW_32
-    return x ^ (x >> 15)
+    x = (x >> 16).bitwise_xor_(x).mul_(0x21F0AAAD).bitwise_and_(_LOW_32)
+    x = (x >> 15).bitwise_xor_(x).mul_(0x735A2D97).bitwise_and_(_LOW_32)
+    return (x >> 15).bitwise_xor_(x)
 
 
 def uniform(key: Tensor, step: Tensor, count: int) -> Tensor:
@@ -45,7 +45,7 @@ def random_start(state: dict[str, Tensor], threat: Norm, eps: float) -> Tensor:
     """A random point within `eps` of each clean image of an attack's `state`."""
     clean, key, step = state["clean"], state["key"], state["step"]
     return threat.random_point(
-        clean, eps, noise_like(clean, key, step), uniform(key, step + 1, 1)[:, 0]
+        clean, eps, noise_like(clean, key, step), lambda: uniform(key, step + 1, 1)[:, 0]
     )
 
 

@@ -22,12 +22,25 @@ from robustvit.cli.list import listing
 from robustvit.cli.report import report
 from robustvit.cli.segment import segment
 from robustvit.cli.sweep import sweep
+from robustvit.cli.table import table
 from robustvit.cli.train import train
 from robustvit.errors import RobustvitError
 
 
 @click.group(
-    commands=[attack, cache, demo, evaluate, inspect, listing, report, segment, sweep, train],
+    commands=[
+        attack,
+        cache,
+        demo,
+        evaluate,
+        inspect,
+        listing,
+        report,
+        segment,
+        sweep,
+        table,
+        train,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="robustvit")

@@ -3,22 +3,29 @@ from typing import Any
 import click
 
 from robustvit.cli import options
+from robustvit.cli.help import GroupedCommand
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @click.option(
     "--suite",
     multiple=True,
     default=["fast"],
     metavar="NAME|FILE",
-    help="Repeatable.  [default: fast]",
+    help="The attacks: a name from `robustvit list`, or a YAML file. Repeatable.  [default: fast]",
 )
 @options.targets_option
-@click.option("--surrogate", "surrogates", multiple=True, metavar="MODEL", help="Repeatable.")
+@click.option(
+    "--surrogate",
+    "surrogates",
+    multiple=True,
+    metavar="MODEL",
+    help="A model to craft transfer attacks on. Repeatable.  [default: the suite's]",
+)
 @click.option(
     "--stand-in", metavar="MODEL", help="A differentiable model that behaves as the target."
 )
-@click.option("--data", metavar="PATH|NAME", help="[default: the checkpoint's own test images]")
+@options.data_option
 @options.label_options
 @options.selection_options
 @click.option("--only", multiple=True, metavar="GLOB,...", help="Cells to run, such as 'pgd*'.")
@@ -31,7 +38,7 @@ from robustvit.cli import options
     "--precision",
     type=click.Choice(["auto", "fp32", "fp16", "bf16"]),
     default="auto",
-    help="Of the search. fp32 decides whatever is near the boundary.",
+    help="The number format of the search. fp32 decides whatever is near the boundary.",
 )
 @options.compile_option
 @click.option("--cache/--no-cache", default=True, help="Keep transfer images for other targets.")
@@ -47,8 +54,8 @@ def attack(fail_under: float | None, **settings: Any) -> None:
     from robustvit.reporting.terminal import print_summary
     from robustvit.utils.cluster import rank_and_world
 
-    summary = evaluate(progress=True, **settings)
+    results: Any = evaluate(progress=True, **settings)  # None after a dry run
     # Of several ranks, the last to finish has the whole table.
-    if summary and (summary.complete or rank_and_world()[1] == 1):
-        print_summary(summary)
-        options.apply_gate(summary, fail_under)
+    if results and (results.complete or rank_and_world()[1] == 1):
+        print_summary(results.conclusions)
+        options.apply_gate(results.conclusions, fail_under)

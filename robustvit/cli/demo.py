@@ -2,11 +2,20 @@ from pathlib import Path
 
 import click
 
+from robustvit.cli.help import GroupedCommand
+
 PAPER_SUITES = ("whitebox", "blackbox-query", "blackbox-transfer")
 
 
-@click.command()
-@click.option("--out", type=Path, default="reports/demo", show_default=True, metavar="DIR")
+@click.command(cls=GroupedCommand)
+@click.option(
+    "--out",
+    type=Path,
+    default="reports/demo",
+    show_default=True,
+    metavar="DIR",
+    help="For the checkpoints and the report.",
+)
 def demo(out: Path) -> None:
     """Train DeiT and Jigsaw-ViT on digits, attack both, and compare them. Needs no network."""
     from robustvit.evaluation.evaluate import evaluate
@@ -16,6 +25,6 @@ def demo(out: Path) -> None:
     targets = [out / "deit.pt", out / "jigsaw.pt"]
     for path, jigsaw in zip(targets, (False, True), strict=True):
         train(jigsaw=jigsaw, out=path, progress=True)
-    if summary := evaluate(targets, suite=PAPER_SUITES, limit=200, out=out, progress=True):
-        print_summary(summary)
+    results = evaluate(targets, suite=PAPER_SUITES, limit=200, out=out, progress=True)
+    print_summary(results.conclusions)
     click.echo("One seed on 8×8 digits shows the tool at work, not which model is more robust.")

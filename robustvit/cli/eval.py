@@ -3,11 +3,17 @@ from typing import Any
 import click
 
 from robustvit.cli import options
+from robustvit.cli.help import GroupedCommand
 
 
-@click.command("eval")
+@click.command("eval", cls=GroupedCommand)
 @options.targets_option
-@click.option("--data", multiple=True, metavar="PATH|NAME", help="Repeatable.  [default: its own]")
+@click.option(
+    "--data",
+    multiple=True,
+    metavar="PATH|NAME",
+    help="A folder, a file or a name. Repeatable.  [default: the checkpoint's test images]",
+)
 @options.label_options
 @options.selection_options
 @options.description_options

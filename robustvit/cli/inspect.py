@@ -4,15 +4,16 @@ from typing import Any
 import click
 
 from robustvit.cli import options
+from robustvit.cli.help import Group
 
 image_options = options.together(
-    click.option("--data", metavar="PATH|NAME", help="[default: the checkpoint's own test images]"),
+    options.data_option,
     options.split_option,
     options.skip_option,
 )
 
 
-@click.group()
+@click.group(cls=Group)
 def inspect() -> None:
     """Draw a model's attention, or have it solve puzzles."""
 
@@ -26,8 +27,15 @@ def inspect() -> None:
     type=click.Choice(["joined", "averaged", "apart"]),
     default="joined",
     show_default=True,
+    help="One map from all heads, the mean of their maps, or a map for each.",
 )
-@click.option("--colours", type=click.Choice(["log", "linear"]), default="log", show_default=True)
+@click.option(
+    "--colours",
+    type=click.Choice(["log", "linear"]),
+    default="log",
+    show_default=True,
+    help="The scale of the maps.",
+)
 @click.option("--attack", metavar="NAME", help="An attack such as pgd, or a cell such as fgsm-4.")
 @click.option("--eps", metavar="8/255", help="Replaces the attack's budget.")
 @click.option("--suite", metavar="NAME|FILE", help="Where to find the attack.")
@@ -35,7 +43,14 @@ def inspect() -> None:
 @options.description_options
 @options.seed_option
 @options.device_option
-@click.option("--out", type=Path, default="reports/attention", show_default=True, metavar="DIR")
+@click.option(
+    "--out",
+    type=Path,
+    default="reports/attention",
+    show_default=True,
+    metavar="DIR",
+    help="For the picture and the maps.",
+)
 def attention(**settings: Any) -> None:
     """Draw the class token's attention in the last block (the paper's Figure 2)."""
     from robustvit.inspection.attention import inspect_attention
@@ -45,7 +60,9 @@ def attention(**settings: Any) -> None:
 
 
 @inspect.command()
-@click.option("--target", "model", required=True, metavar="MODEL", help="It needs a jigsaw head.")
+@click.option(
+    "--target", "model", required=True, metavar="MODEL", help="A model with a jigsaw head."
+)
 @image_options
 @click.option(
     "--limit", type=options.COUNT, default=1000, show_default=True, help="Images to solve."
@@ -54,7 +71,14 @@ def attention(**settings: Any) -> None:
 @options.description_options
 @options.seed_option
 @options.device_option
-@click.option("--out", type=Path, default="reports/puzzle", show_default=True, metavar="DIR")
+@click.option(
+    "--out",
+    type=Path,
+    default="reports/puzzle",
+    show_default=True,
+    metavar="DIR",
+    help="For the report and the pictures.",
+)
 def puzzle(**settings: Any) -> None:
     """Shuffle each image's patches, and have the jigsaw head put them back."""
     from robustvit.inspection.puzzle import inspect_puzzle

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -41,20 +42,33 @@ targets_option = click.option(
     multiple=True,
     required=True,
     metavar="MODEL",
-    help="A checkpoint, a name from `robustvit list`, timm:NAME or module:function. Repeatable.",
+    help="A checkpoint, a name from `robustvit list`, timm:NAME, torchvision:NAME, hf:OWNER/NAME "
+    "or module:function. Repeatable.",
 )
-batch_option = click.option("--batch-size", type=COUNT, help="[default: what fits]")
+data_option = click.option(
+    "--data",
+    metavar="PATH|NAME",
+    help="The images: a folder, a file or a name.  [default: the checkpoint's test images]",
+)
+folders_argument = click.argument("folders", nargs=-1, required=True, type=Path, metavar="DIR...")
+batch_option = click.option(
+    "--batch-size", type=COUNT, help="Images in a pass.  [default: what fits]"
+)
 skip_option = click.option(
     "--skip-unreadable", is_flag=True, help="Leave unreadable images out, by name."
 )
 label_file_options = together(
-    click.option("--labels", metavar="FILE", help="A table of image names and labels."),
     click.option(
-        "--label-column", metavar="NAME", help="The labels' column, in a table or Parquet."
+        "--labels",
+        metavar="FILE",
+        help="A table of image names and labels, a list of images, or a .npy of labels.",
+    ),
+    click.option(
+        "--label-column", metavar="NAME", help="The labels' column, by its name or its number."
     ),
 )
 base_option = click.option(
-    "--label-base", type=click.IntRange(0, 1), help="The number of the first class."
+    "--label-base", type=click.IntRange(0, 1), metavar="0|1", help="The number of the first class."
 )
 label_options = together(label_file_options, base_option)
 split_option = click.option(
@@ -62,32 +76,64 @@ split_option = click.option(
 )
 selection_options = together(
     split_option,
-    click.option("--limit", type=COUNT, help="A seeded sample across the classes."),
-    click.option("--crop-pct", type=float, help="[default: each target's own]"),
+    click.option("--limit", type=COUNT, help="Score a seeded sample of this many images."),
+    click.option(
+        "--crop-pct",
+        type=float,
+        help="The share of a resized image that is kept.  [default: each target's own]",
+    ),
     click.option("--restrict-classes", is_flag=True, help="Only the data's classes compete."),
     skip_option,
 )
 description_options = together(
-    click.option("--arch", metavar="NAME", help="[default: what the file or its tensors say]"),
+    click.option(
+        "--arch",
+        metavar="NAME",
+        help="timm's name for the network, or torchvision:NAME.  [default: what the file says]",
+    ),
     click.option("--weights-key", metavar="KEY", help="One of several networks in a file."),
     click.option("--ema", is_flag=True, help="Use a checkpoint's EMA weights."),
-    click.option("--classes", metavar="FILE", help="A model's classes, one on each line."),
     click.option(
-        "--input-size", "size", metavar="N|HxW", callback=_numbers, help="A model's input."
+        "--classes", metavar="FILE|N", help="The outputs' names, one on each line, or their count."
     ),
-    click.option("--channels", type=click.Choice([1, 3]), help="A model's input channels."),
-    click.option("--mean", metavar="R,G,B", callback=_numbers, help="A model's normalisation."),
-    click.option("--std", metavar="R,G,B", callback=_numbers, help="A model's normalisation."),
+    click.option(
+        "--input-size",
+        "size",
+        metavar="N|HxW",
+        callback=_numbers,
+        help="The input's height and width.",
+    ),
+    click.option("--channels", type=click.Choice([1, 3]), help="The input's channels."),
+    click.option("--mean", metavar="R,G,B", callback=_numbers, help="Subtracted from the pixels."),
+    click.option(
+        "--std", metavar="R,G,B", callback=_numbers, help="Divides the pixels, after the mean."
+    ),
 )
-seed_option = click.option("--seed", type=click.IntRange(0, 2**32), default=0, show_default=True)
-device_option = click.option("--device", metavar="cpu|cuda[:N]", help="[default: CUDA if present]")
+seed_option = click.option(
+    "--seed",
+    type=click.IntRange(0, 2**32),
+    default=0,
+    show_default=True,
+    metavar="N",
+    help="Seeds every random draw.",
+)
+device_option = click.option(
+    "--device", metavar="cpu|cuda[:N]", help="Where to compute.  [default: CUDA if present]"
+)
 compile_option = click.option(
-    "--compile/--no-compile", default=None, help="[default: for long runs on CUDA]"
+    "--compile/--no-compile",
+    default=None,
+    help="Speed passes up with torch.compile.  [default: for long runs on CUDA]",
+)
+group_option = click.option(
+    "--group",
+    "groups",
+    multiple=True,
+    metavar="NAME=GLOB,...",
+    help="Targets that are seeds of one model. Repeatable.",
 )
 verdict_options = together(
-    click.option(
-        "--group", "groups", multiple=True, metavar="NAME=GLOB,...", help="Seeds of one model."
-    ),
+    group_option,
     click.option(
         "--fail-under",
         callback=_percent,
@@ -101,9 +147,8 @@ class GateFailed(click.ClickException):
     exit_code = 3
 
 
-def apply_gate(summary: Any, minimum: float | None) -> None:
-    from robustvit.analysis.conclusions import Conclusions
+def apply_gate(conclusions: Any, minimum: float | None) -> None:
     from robustvit.analysis.gate import gate_failure
 
-    if minimum is not None and (reason := gate_failure(Conclusions(summary), minimum)):
+    if minimum is not None and (reason := gate_failure(conclusions, minimum)):
         raise GateFailed(f"--fail-under: {reason}")

@@ -4,24 +4,35 @@ from typing import Any
 import click
 
 from robustvit.cli import options
+from robustvit.cli.help import Group
 from robustvit.cli.train import as_keywords, loop_options
 
 
-@click.group()
+@click.group(cls=Group)
 def segment() -> None:
     """Train and score Segmenter on a DeiT or Jigsaw-ViT."""
 
 
 @segment.command()
-@click.option("--data", required=True, metavar="DIR", help="In ADE20K's layout.")
+@click.option(
+    "--data", required=True, metavar="DIR", help="Images and annotations in ADE20K's layout."
+)
 @options.base_option
-@click.option("--init", metavar="MODEL", help="The encoder.  [default: pretrained deit-small]")
+@click.option(
+    "--init", metavar="MODEL", help="The encoder to start from.  [default: pretrained deit-small]"
+)
 @click.option("--arch", metavar="NAME", help="The architecture of bare --init weights.")
-@click.option("--recipe", metavar="NAME|FILE", help="[default: segmenter]")
+@click.option("--recipe", metavar="NAME|FILE", help="The training settings.  [default: segmenter]")
 @click.option("--overfit", is_flag=True, help="Train and score on 8 images, to check a set-up.")
 @loop_options
-@click.option("--tensorboard", metavar="DIR", help="Also log there.")
-@click.option("--out", default="segmenter.pt", show_default=True, metavar="FILE")
+@click.option("--tensorboard", metavar="DIR", help="Also log for TensorBoard there.")
+@click.option(
+    "--out",
+    default="segmenter.pt",
+    show_default=True,
+    metavar="FILE",
+    help="The checkpoint to write.",
+)
 def train(**settings: Any) -> None:
     """Train a mask decoder and its encoder. The same command resumes a stopped run."""
     keywords = as_keywords(**settings)
@@ -32,18 +43,36 @@ def train(**settings: Any) -> None:
 
 
 @segment.command("eval")
-@click.option("--target", "model", multiple=True, required=True, metavar="FILE", help="Repeatable.")
-@click.option("--data", metavar="DIR", help="[default: the checkpoint's own]")
+@click.option(
+    "--target",
+    "model",
+    multiple=True,
+    required=True,
+    metavar="FILE",
+    help="A segmenter's checkpoint. Repeatable.",
+)
+@click.option(
+    "--data", metavar="DIR", help="Images and annotations.  [default: the checkpoint's own]"
+)
 @options.base_option
 @options.split_option
-@click.option("--limit", type=options.COUNT, help="A seeded sample.")
+@click.option("--limit", type=options.COUNT, help="Score a seeded sample of this many images.")
 @options.skip_option
-@click.option("--stride", type=options.COUNT, help="Between windows.  [default: one window]")
+@click.option("--stride", type=options.COUNT, help="Pixels between windows.  [default: one window]")
 @click.option("--show", type=options.COUNT, default=6, show_default=True, help="Images to draw.")
-@click.option("--save-predictions", is_flag=True, help="As PNG files like the annotations.")
+@click.option(
+    "--save-predictions", is_flag=True, help="Save the masks as PNG files, like the annotations."
+)
 @options.seed_option
 @options.device_option
-@click.option("--out", type=Path, default="reports/segmentation", show_default=True, metavar="DIR")
+@click.option(
+    "--out",
+    type=Path,
+    default="reports/segmentation",
+    show_default=True,
+    metavar="DIR",
+    help="For the report and the overlays.",
+)
 def evaluate(**settings: Any) -> None:
     """Print pixel accuracy and mIoU for each target, and draw overlays."""
     from robustvit.reporting.terminal import print_notes, print_table

@@ -3,6 +3,7 @@ from typing import Any
 
 import click
 
+from robustvit.cli.help import GroupedCommand
 from robustvit.cli.train import as_keywords, training_options
 
 
@@ -13,13 +14,32 @@ def _numbers(context: click.Context, option: click.Parameter, text: str) -> list
         raise click.BadParameter(f"{text} is not a list such as 0.5,1,2") from None
 
 
-@click.command()
-@click.option("--eta", "etas", default="0.5,1,2", show_default=True, callback=_numbers)
+@click.command(cls=GroupedCommand)
 @click.option(
-    "--mask-ratio", "ratios", default="0,0.1,0.2,0.5", show_default=True, callback=_numbers
+    "--eta",
+    "etas",
+    default="0.5,1,2",
+    show_default=True,
+    callback=_numbers,
+    help="The jigsaw loss's weights to try.",
+)
+@click.option(
+    "--mask-ratio",
+    "ratios",
+    default="0,0.1,0.2,0.5",
+    show_default=True,
+    callback=_numbers,
+    help="The shares of dropped patches to try.",
 )
 @training_options
-@click.option("--out", type=Path, default="sweep", show_default=True, metavar="DIR")
+@click.option(
+    "--out",
+    type=Path,
+    default="sweep",
+    show_default=True,
+    metavar="DIR",
+    help="For the checkpoints and the table.",
+)
 def sweep(etas: list[float], ratios: list[float], out: Path, **settings: Any) -> None:
     """Train a plain model and a grid of jigsaw models, and print one table."""
     from robustvit.analysis.statistics import accuracy_text

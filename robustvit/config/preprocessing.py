@@ -29,6 +29,13 @@ class Preprocessing:
     mean: OneOrMore[Number] = (0.0,)
     std: OneOrMore[Number] = (1.0,)
 
+    @classmethod
+    def of_crop(cls, kept: int, resized: int) -> Self:
+        """The central `kept` pixels of an image that is first resized to `resized`."""
+        share = kept / resized
+        # timm rounds kept / share down, and that quotient may fall just short.
+        return cls((kept, kept), crop_pct=share if kept / share >= resized else share - 1e-12)
+
     def updated(self, changes: Mapping[str, Any] | None, place: str = "preprocessing") -> Self:
         """A copy with `changes`, which a user typed at `place`."""
         return parse(type(self), vars(self) | dict(changes), place) if changes else self

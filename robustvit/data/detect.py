@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from robustvit.data.image_files import is_system_file, list_images, subfolders
-from robustvit.data.labels.label_file import is_workbook, read_labels
+from robustvit.data.labels.label_file import TINY_IMAGENET_TABLE, is_workbook, read_labels
 from robustvit.data.splits import (
     SPLIT_OF,
     named_splits,
@@ -22,6 +22,7 @@ from robustvit.errors import RobustvitError, some_of
 # Marks a folder that `--save-adversarial` wrote.
 EXPORT_INDEX = "adversarial.json"
 KAGGLE_TABLE = "LOC_val_solution.csv"
+TEXT_TABLES = ("labels.txt", TINY_IMAGENET_TABLE)
 MAX_TABLES_TRIED = 10
 
 
@@ -105,7 +106,7 @@ def _tables_in(folder: Path) -> list[Path]:
         path
         for path in folder.iterdir()
         if not is_system_file(path.name)
-        and (path.suffix.lower() in (".csv", ".tsv") or path.name.lower() == "labels.txt")
+        and (path.suffix.lower() in (".csv", ".tsv") or path.name.lower() in TEXT_TABLES)
     )
 
 

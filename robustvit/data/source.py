@@ -74,7 +74,10 @@ class DataSource(DataSpec):
         kinds = sorted(READERS.values(), key=lambda kind: -kind.priority)
         if (kind := next((kind for kind in kinds if kind.claims(self)), None)) is None:
             if self.path and self.path.exists():
-                raise RobustvitError(f"--data {self.path} is neither a folder nor a Parquet file")
+                raise RobustvitError(
+                    f"--data {self.path} is neither a folder "
+                    "nor an image, Parquet, .npy or .npz file"
+                )
             known = some_of(NAMED_SETS)
             raise RobustvitError(f"--data {self.path}: no such file or folder, nor one of {known}")
         for option in ("labels", "label_column"):

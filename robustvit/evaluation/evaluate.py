@@ -5,12 +5,10 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
-from torch import nn
 
-from robustvit.analysis.summary import Summary
 from robustvit.backends.choice import choose_device
 from robustvit.config.fields import as_list
 from robustvit.config.options import EvaluationOptions
@@ -33,6 +31,7 @@ from robustvit.evaluation.prepare.run_folder import choose_folder
 from robustvit.evaluation.prepare.setup import Setup, set_up
 from robustvit.evaluation.prepare.surrogates import check_surrogates
 from robustvit.models.specs import ModelSpec
+from robustvit.reporting.results import Results
 from robustvit.runs.folder import merged_manifest, wait_for_ranks, writing_to
 from robustvit.runs.manifest import Manifest
 from robustvit.runs.naming import stopped_siblings
@@ -44,18 +43,32 @@ from robustvit.utils.devices import measuring_on, private_generators
 log = logging.getLogger(__name__)
 
 
+Models = ModelSpec | Sequence[ModelSpec]
+Suites = str | Path | Sequence[str | Path]
+
+
+@overload
 def evaluate(
-    model: ModelSpec | Sequence[ModelSpec],
-    data: Any = None,
-    suite: str | Path | Sequence[str | Path] = "fast",
+    model: Models,
+    data: Any = ...,
+    suite: Suites = ...,
+    *,
+    dry_run: Literal[False] = ...,
     **keywords: Any,
-) -> Summary | None:
-    """Attack one or more models, write a run folder, and return its summary.
+) -> Results: ...
+@overload
+def evaluate(
+    model: Models, data: Any = ..., suite: Suites = ..., *, dry_run: bool, **keywords: Any
+) -> Results | None: ...
+def evaluate(
+    model: Models, data: Any = None, suite: Suites = "fast", **keywords: Any
+) -> Results | None:
+    """Attack one or more models, write a run folder, and return its results.
 
     Args:
         model: An nn.Module from [0,1] images to logits, anything that `load` takes, or a list.
-        data: A Dataset of (image, label) pairs, a path or a name. By default, the test images of
-            the data that a robustvit checkpoint was trained on.
+        data: A path, a name, arrays or tensors as `(x, y)`, a Dataset or a DataLoader. By default,
+            the test images of the data that a robustvit checkpoint was trained on.
         suite: The name of a shipped suite, the path of a YAML file, or a list of these.
 
     Keyword Args:
@@ -90,7 +103,7 @@ def evaluate(
     device = choose_device(options.compute.device)
     # A module in memory has no name by which to find its folder again.
     everyone = (*given, *options.attacks.surrogates, options.attacks.stand_in)
-    reusable = not any(isinstance(each, nn.Module) for each in everyone)
+    reusable = not any(map(callable, everyone))
     if not (reusable or options.output.out) and rank_and_world()[1] > 1:
         raise RobustvitError("ranks that share a module in memory need one run folder; give out=")
 
@@ -140,7 +153,7 @@ def _evaluator(
         size = export.announce()
         if not options.output.dry_run:
             export.claim(manifest, size)
-    in_memory = any(isinstance(given, nn.Module) for given in options.attacks.surrogates)
+    in_memory = any(map(callable, options.attacks.surrogates))
     cache = TransferCache(CacheStore(), in_memory) if options.compute.cache and size_cap() else None
     return Evaluator(images, backlog, options.images.seed, export, cache)
 

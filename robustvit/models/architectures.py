@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from robustvit.config.parsing import check_keys, parse
 from robustvit.config.preprocessing import PREPROCESSING_KEYS, Preprocessing
 from robustvit.errors import RobustvitError, first_line, suggestion
+from robustvit.models import torchvision_models
 from robustvit.models.nested import NestedPair
 from robustvit.models.segmenter import Segmenter
 
@@ -65,6 +66,10 @@ class Architecture:
         return self._one(pretrained)
 
     @property
+    def is_torchvisions(self) -> bool:
+        return self.name.startswith(torchvision_models.PREFIX)
+
+    @property
     def family(self) -> str:
         """vit, swin or other. It decides which options the network takes."""
         is_in = partial(timm.models.is_model_in_modules, self.name)
@@ -74,6 +79,8 @@ class Architecture:
 
     def _one(self, pretrained: bool) -> Any:
         check_keys(self.options, OPTIONS, f"architecture {self.name}")
+        if self.is_torchvisions:
+            return torchvision_models.build(self.name, pretrained, self.options["num_classes"])
         if self.name not in SMALL_NETWORKS:
             _check_timm_name(self.name)
         try:
@@ -89,6 +96,8 @@ def _check_timm_name(name: str) -> None:
     if not timm.is_model(name):
         begun = timm.list_models(f"{name.replace('-', '_')}*")
         hint = f"did you mean {begun[0]}?" if begun else suggestion(name, timm.list_models())
+        if (theirs := torchvision_models.PREFIX + name) in torchvision_models.names():
+            hint = f"did you mean {theirs}?"
         raise RobustvitError(f"timm has no model {name}; {hint}")
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Self
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from robustvit.config.preprocessing import Preprocessing
 from robustvit.data.labels.classes import Framework
+from robustvit.models.outputs import OutputAdapter
 from robustvit.utils.facts import Fact, Origin, listed
 
 
@@ -37,6 +39,7 @@ class Classifier(nn.Module):
     framework: Framework | None = None
     # Given as a module or a function, so that nothing is known of its input.
     is_plain_module: bool = False
+    adapter: OutputAdapter = field(default_factory=OutputAdapter)
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         module = super().__new__(cls)
@@ -46,6 +49,8 @@ class Classifier(nn.Module):
     def __post_init__(self) -> None:
         # Modules that the network calls without having registered them, once a pass has shown them.
         self.hidden_parts: list[nn.Module] = []
+        if self.classes:
+            self.adapter = replace(self.adapter, classes=len(self.classes))
         self.mean: Tensor
         self.std: Tensor
         for name in ("mean", "std"):
@@ -84,7 +89,12 @@ class Classifier(nn.Module):
         return (x - self.mean) / self.std
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.network(self.normalize(x))
+        return self.adapter(self.network, self.normalize(x))
+
+    def train(self, mode: bool = True) -> Self:
+        with suppress(NotImplementedError):  # torch.export has fixed the network's mode
+            super().train(mode)
+        return self
 
     def variant(self, preprocessing: dict[str, Any] | None = None, **changes: Any) -> "Classifier":
         """The same network under other settings. This one is left as it is."""

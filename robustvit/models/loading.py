@@ -5,8 +5,6 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from robustvit.config.named_models import timm_name
 from robustvit.config.options import ModelSettings, model_settings
 from robustvit.config.preprocessing import PREPROCESSING_KEYS
@@ -26,14 +24,15 @@ def load(model: ModelSpec, **settings: Any) -> Classifier:
     """Load a model as a module from [0,1] images to logits, in evaluation mode.
 
     Args:
-        model: A checkpoint file, a name from `robustvit list`, "timm:NAME",
-            "package.module:function", or an nn.Module, whose mode is left as it is.
+        model: A checkpoint file, a name from `robustvit list`, "timm:NAME", "torchvision:NAME",
+            "hf:OWNER/NAME", a transformers folder, "package.module:function", a function from
+            images to scores or labels, or an nn.Module, whose mode is left as it is.
 
     Keyword Args:
         arch: The architecture of a file that does not name it.
         weights_key: Which of several networks in a file to take.
         ema: Take a checkpoint's EMA weights.
-        classes: The names of the outputs, as a list or a file with one on each line.
+        classes: The names of the outputs, as a list or a text file, or else their count.
         size, channels: The input's height and width, and its number of channels.
         mean, std: The normalisation that the network expects.
         crop_pct, crop_mode, interpolation: How a picture is brought to the input's size.
@@ -61,8 +60,8 @@ def load_all(
             found = found.variant(classes=class_names(given["classes"]), origins=origins)
         found = found.stating({key: given[key] for key in given.keys() & PREPROCESSING_KEYS})
         found.name = name or found.name
-        loaded.append(found if isinstance(model, nn.Module) else found.eval())
-        typed.append(None if name or isinstance(model, nn.Module) else str(model))
+        loaded.append(found if callable(model) else found.eval())
+        typed.append(None if name or callable(model) else str(model))
     refuse_unused(unused, some_of(model.name for model in loaded))
     tell_apart(loaded, typed)
     return loaded
@@ -75,6 +74,8 @@ def load_checkpoint(
     name, model, own = parse_model(given)
     source = find_source(model)
     name, found = name or source.title, source.checkpoint(shared | own)
+    if found.architecture.is_torchvisions:
+        raise RobustvitError(f"{name} is a torchvision network; this takes one of timm's")
     if isinstance(found, ImportedCheckpoint):
         log.info(
             "%s", found.classifier(Path(name)).variant(name=name).account

@@ -16,6 +16,7 @@ Function = Callable[[Tensor], Tensor]
 LIBRARY_PACKAGES = (
     *("torch.nn.modules.", "timm.models.", "timm.layers."),
     *("torchvision.models.", "torchvision.ops.", "robustvit.models."),
+    *("transformers.models.", "transformers.activations"),
 )
 
 
@@ -65,4 +66,9 @@ def shortcut(network: Any) -> Function:
 
 def _is_altered(module: nn.Module) -> bool:
     hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks)
-    return any(hooks) or any(name.startswith("forward") for name in vars(module))
+    # A plain function's wrapper is ours, but the code that it calls is not.
+    return (
+        any(hooks)
+        or callable(vars(module).get("function"))
+        or any(name.startswith("forward") for name in vars(module))
+    )

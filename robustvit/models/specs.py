@@ -1,17 +1,15 @@
 """A model as the user gives it: `ours=w.pth::arch=resnet18` is a name, a file and a setting."""
 
 import re
-from collections.abc import Set
+from collections.abc import Callable, Set
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from torch import nn
 
 from robustvit.config.options import ModelOptions, ModelSettings
 from robustvit.config.parsing import parse
 from robustvit.errors import RobustvitError, some_of
 
-ModelSpec = str | Path | nn.Module
+ModelSpec = str | Path | Callable[..., Any]
 OWN_SETTING = "::"
 
 

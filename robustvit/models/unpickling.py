@@ -6,6 +6,7 @@ import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,10 @@ USUAL_CLASSES = (
     "numpy._core.multiarray.scalar",
     "numpy.dtype",
 )
+LOADERS = {
+    "TorchScript": "torch.jit.load",
+    "a torch.export program": "torch.export.load(…).module()",
+}
 
 
 class _Inert:
@@ -42,6 +47,11 @@ CONTAINERS: dict[str, Any] = {
 
 
 def read_file(path: Path) -> Mapping[str, Any]:
+    if kind := _program_kind(path):
+        raise RobustvitError(
+            f"{path} is {kind}, which is code. If you trust it, load it in a function with "
+            f"{LOADERS[kind]}, and name that as package.module:function"
+        )
     try:
         content = load_file(path) if path.suffix.lower() == ".safetensors" else _unpickle(path)
     except PermissionError:
@@ -51,6 +61,17 @@ def read_file(path: Path) -> Mapping[str, Any]:
     if not isinstance(content, Mapping):
         raise RobustvitError(f"{path} holds no named weights; save the model's state_dict()")
     return content
+
+
+def _program_kind(path: Path) -> str | None:
+    """A key of `LOADERS`, if the file holds a program beside its weights."""
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        names = {Path(name).name for name in archive.namelist()}
+        if "constants.pkl" in names:
+            return "TorchScript"
+        if names & {"archive_format", "serialized_exported_program.json"}:
+            return "a torch.export program"
+    return None
 
 
 def _unpickle(path: Path) -> Any:
@@ -65,8 +86,6 @@ def _unpickle(path: Path) -> Any:
 def _cause(error: Exception) -> str:
     if refused := re.search(r"GLOBAL (\S+)", str(error)):
         return f"holds a pickled {refused[1]}, which could run code; save the state_dict alone"
-    if "torchscript" in str(error).lower():
-        return "is TorchScript, which is code; save the state_dict alone"
     if isinstance(error, pickle.UnpicklingError):
         return "is damaged, or was not written by torch.save with its default protocol"
     return f"is damaged or is not a checkpoint: {first_line(error, 80)}"

@@ -28,9 +28,12 @@ def load_weights(network: nn.Module, weights: Weights, source: object) -> None:
     if found:
         problem = f"{source} does not fit its architecture. Tensors {'; '.join(found)}"
         if 2 * len(faults["missing"]) > len(weights):
-            problem += ". A network with other names than timm's needs package.module:function"
+            problem += ". A network with other names than timm's needs "
+            problem += "--arch torchvision:NAME or package.module:function"
         raise RobustvitError(problem)
-    network.load_state_dict(weights, strict=False)
+    state = network.state_dict()  # it also carries the layers' versions, which MNASNet asks for
+    state.update(weights)
+    network.load_state_dict(state, strict=False)
 
 
 def under(weights: Weights, prefix: str) -> Weights:

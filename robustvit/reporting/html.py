@@ -1,14 +1,17 @@
 """The report as one HTML page that needs no other file."""
 
 from base64 import b64encode
+from functools import cache
 
 from jinja2 import Environment, PackageLoader
 
 from robustvit.analysis.conclusions import Conclusions
+from robustvit.reporting.blocks import blocks, by_group
 from robustvit.reporting.details import detail_tables
-from robustvit.reporting.method import caption, cautions, method
+from robustvit.reporting.method import about_flags, caption, general_cautions, method
+from robustvit.reporting.paper import paper_table
 from robustvit.reporting.plots import plots
-from robustvit.reporting.tables import paper_tables
+from robustvit.reporting.tables import tables_by_kind
 from robustvit.reporting.verdict import verdict
 from robustvit.runs.gallery import Example, read_example
 
@@ -26,17 +29,44 @@ def _gallery(conclusions: Conclusions) -> list[tuple[Example, bytes]]:
     return shown
 
 
-def as_html(conclusions: Conclusions) -> str:
-    summary = conclusions.summary
-    templates = Environment(loader=PackageLoader("robustvit.reporting", ""), autoescape=True)
+@cache
+def _templates() -> Environment:
+    templates = Environment(loader=PackageLoader("robustvit.reporting"), autoescape=True)
     templates.filters["base64"] = lambda data: b64encode(data).decode()
-    return templates.get_template("report.html").render(
-        verdict=verdict(conclusions),
-        caption=caption(summary),
-        cautions=cautions(conclusions),
-        tables=paper_tables(conclusions),
-        plots=list(plots(summary)),
+    templates.globals |= {"blocks": blocks, "by_group": by_group}
+    return templates
+
+
+def _page(template: str, conclusions: Conclusions, **parts: object) -> str:
+    return (
+        _templates()
+        .get_template(template)
+        .render(
+            paper=paper_table(conclusions, intervals=True),
+            verdict=verdict(conclusions),
+            cautions=general_cautions(conclusions),
+            **parts,
+        )
+    )
+
+
+def as_fragment(conclusions: Conclusions) -> str:
+    """The paper's table and the verdict, for a notebook."""
+    return _page("notebook.html", conclusions)
+
+
+def as_html(conclusions: Conclusions, pictures: dict[str, bytes] | None = None) -> str:
+    """`pictures` are the plots as PNG, by their titles, if they are already drawn."""
+    if pictures is None:
+        pictures = {plot.title: plot.files("png")["png"] for plot in plots(conclusions)}
+    return _page(
+        "report.html",
+        conclusions,
+        plots=pictures,
+        flags=about_flags(conclusions),
+        caption=caption(conclusions.summary),
+        tables=tables_by_kind(conclusions),
         gallery=_gallery(conclusions),
         details=detail_tables(conclusions),
-        method=method(summary),
+        method=method(conclusions.summary),
     )

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 from robustvit.analysis.conclusions import Conclusions
 from robustvit.reporting.details import detail_tables
+from robustvit.reporting.entries import Entry
 from robustvit.reporting.method import caption, cautions, method
-from robustvit.reporting.tables import Table, one_line, paper_tables
+from robustvit.reporting.paper import PaperTable, paper_table
+from robustvit.reporting.tables import Table, one_line, tables_by_kind
 from robustvit.reporting.verdict import verdict
 
 
@@ -16,12 +18,14 @@ def markdown_text(text: str) -> str:
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def markdown_table(table: Table) -> list[str]:
-    def line(cells: list[str]) -> str:
-        return "| " + " | ".join(map(markdown_text, cells)) + " |"
+def _grid(header: list[str], rows: list[list[str]], label_columns: int) -> list[str]:
+    rule = ["---" if at < label_columns else "---:" for at in range(len(header))]
+    return ["| " + " | ".join(cells) + " |" for cells in (header, rule, *rows)]
 
-    rule = ["---" if at < table.label_columns else "---:" for at in range(len(table.header))]
-    return [line(table.header), line(rule), *map(line, table.rows)]
+
+def markdown_table(table: Table) -> list[str]:
+    header, *rows = (list(map(markdown_text, row)) for row in (table.header, *table.rows))
+    return _grid(header, rows, table.label_columns)
 
 
 def markdown_page(title: str, table: Table, lines: Sequence[str], pictures: Sequence[str]) -> str:
@@ -30,13 +34,33 @@ def markdown_page(title: str, table: Table, lines: Sequence[str], pictures: Sequ
     return "\n\n".join(parts + [f"![{name}]({name})" for name in pictures]) + "\n"
 
 
+def paper_markdown(table: PaperTable) -> str:
+    def figure(entry: Entry) -> str:
+        text = f"**{entry.text}**" if entry.is_best else entry.text
+        text += f"<sup>{','.join(entry.marks)}</sup>" if entry.marks else ""
+        return f"{text} ({entry.interval})" if entry.interval else text
+
+    header = ["Model", *(markdown_text(column.heading.title) for column in table.columns)]
+    rows = [
+        [markdown_text(model), *(figure(column.entries[at]) for column in table.columns)]
+        for at, model in enumerate(table.models)
+    ]
+    parts = ["\n".join(_grid(header, rows, 1)), markdown_text(table.caption)]
+    parts += [f"<sup>{mark}</sup> {markdown_text(text)}" for mark, text in table.footnotes.items()]
+    return "\n\n".join(parts) + "\n"
+
+
 def as_markdown(conclusions: Conclusions) -> str:
     summary, lines = conclusions.summary, ["# Robustness report", ""]
-    lines += ["**Verdict.** " + markdown_text(" ".join(verdict(conclusions))), ""]
+    lines += [
+        paper_markdown(paper_table(conclusions)),
+        "**Verdict.** " + markdown_text(" ".join(verdict(conclusions))),
+        "",
+    ]
     for caution in cautions(conclusions):
         lines += [f"> Note: {markdown_text(caution)}", ""]
     lines += [markdown_text(caption(summary)), ""]
-    for table in (*paper_tables(conclusions), *detail_tables(conclusions)):
+    for table in (*tables_by_kind(conclusions), *detail_tables(conclusions)):
         lines += [f"## {markdown_text(table.title)}", "", *markdown_table(table), ""]
     lines += ["## Method", "", *(f"- {markdown_text(line)}" for line in method(summary))]
     return "\n".join(lines) + "\n"

@@ -9,14 +9,14 @@ from robustvit.runs.manifest import ROLES, CellRecord
 from robustvit.threats.budgets import DISTANCE_KEYS, budget_text
 
 
-def caption(summary: Summary) -> str:
+def caption(summary: Summary, with_differences: bool = True) -> str:
     what = "Accuracy" if summary.labelled else "Agreement with each target's own clean predictions"
     text = f"{what} in percent on n = {summary.n} images, with its 95% Wilson interval."
     if any(target["kept"] for target in summary.manifest["targets"].values()):
         text += " Logits are restricted to the classes of the data."
     if any(cell["figure"] == "distance" for cell in summary.cells.values()):
         text += " Smallest perturbations are medians over the images that are right when clean."
-    if len(summary.manifest["asked"]) > 1:
+    if with_differences and len(summary.manifest["asked"]) > 1:
         over = "seeds" if summary.manifest["groups"] else "paired images"
         text += f" A difference has its 95% interval over {over}; * marks a significant one."
     return text
@@ -30,7 +30,12 @@ def about_top1(summary: Summary) -> str:
 
 
 def cautions(conclusions: Conclusions) -> list[str]:
-    lines = []
+    return general_cautions(conclusions) + about_flags(conclusions)
+
+
+def general_cautions(conclusions: Conclusions) -> list[str]:
+    """What no footnote says."""
+    manifest, lines = conclusions.summary.manifest, []
     if not conclusions.summary.complete:
         lines.append("This run is unfinished. Run the same command again to continue it.")
     if not conclusions.summary.labelled:
@@ -39,22 +44,28 @@ def cautions(conclusions: Conclusions) -> list[str]:
             "figures are no accuracies: clean is 100, and a model that never changes its answer "
             "scores 100 everywhere. --labels FILE gives labels."
         )
-    for (target, check), flag in conclusions.flags.items():
-        lines.append(f"{target}, {check}: {flag.detail} Next: {flag.advice}.")
-    manifest = conclusions.summary.manifest
-    if short := [
-        n for n, c in manifest["cells"].items() if falls_short(c) and c["published_steps"]
-    ]:
-        lines.append(
-            f"SHORT: the steps of {some_of(short)} are the paper's, and end short of 16/255. "
-            "For robustness at that budget, use --suite fast --eps 16/255."
-        )
     for group, members in manifest["groups"].items():
         if (count := len(seeds(conclusions.summary, group))) < len(members):
             lines.append(
                 f"Equal weights are one seed, so the {len(members)} of {group} count as {count}."
             )
     return lines + manifest["notes"]
+
+
+def about_flags(conclusions: Conclusions) -> list[str]:
+    lines = [
+        f"{target}, {check}: {flag.detail} Next: {flag.advice}."
+        for (target, check), flag in conclusions.flags.items()
+    ]
+    cells = conclusions.summary.manifest["cells"]
+    if short := [
+        name for name, cell in cells.items() if falls_short(cell) and cell["published_steps"]
+    ]:
+        lines.append(
+            f"SHORT: the steps of {some_of(short)} are the paper's, and end short of 16/255. "
+            "For robustness at that budget, use --suite fast --eps 16/255."
+        )
+    return lines
 
 
 def method(summary: Summary) -> list[str]:

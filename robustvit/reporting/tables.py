@@ -1,4 +1,4 @@
-"""Tables of accuracies, laid out like the paper's Tables 4 and 5."""
+"""Tables of accuracies by kind of attack, laid out like Jigsaw-ViT's Tables 4 and 5."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from robustvit.analysis.comparison import Comparison
 from robustvit.analysis.conclusions import Conclusions
-from robustvit.analysis.statistics import Estimate, accuracy_text, estimate_text, median
+from robustvit.analysis.statistics import estimate_text
+from robustvit.reporting.entries import distance_entry, text_with_flags
 from robustvit.runs.manifest import CellRecord
-from robustvit.threats.base import DEFAULT_NORM, THREATS, norm_names
-from robustvit.threats.budgets import budget_text, distance_text
+from robustvit.threats.base import DEFAULT_NORM, THREATS
+from robustvit.threats.budgets import budget_text
 
 
 @dataclass(frozen=True)
@@ -20,43 +21,11 @@ class Table:
     label_columns: int = 1
 
 
-def _estimate_text(estimate: Estimate, unit: str, sign: str = "") -> str:
-    if unit == "points":
-        return estimate_text(estimate, signed=True)
-    low, high = (distance_text(end, unit, sign).removesuffix("/255") for end in estimate[1:])
-    return f"{distance_text(estimate[0], unit, sign)} ({low} to {high})"
-
-
 def comparison_text(row: Comparison) -> str:
-    return _estimate_text((row.difference, row.ci_low, row.ci_high), row.unit, "+")
-
-
-def entry(conclusions: Conclusions, target: str, cell_id: str | None) -> str:
-    summary = conclusions.summary
-    if cell_id is None or (target, cell_id) not in summary.verdicts:
-        return "–"
-    result, cell = summary[target, cell_id], summary.cells[cell_id]
-    shown = summary.shown(target, cell_id)
-    if not result.complete:
-        return f"unfinished ({result.n} of {summary.n})"
-    if cell["figure"] == "distance":
-        attacked = shown[summary.verdicts[target, cell_id].clean_correct]
-        middle, low, high = median(attacked if len(attacked) else shown)
-        text = _estimate_text((middle, max(low, 0), high), str(cell["norm"]))
-    else:
-        text = accuracy_text(100 * shown.mean(), result.n)
-        if result.norm in norm_names() and result.eps is None and result.median_distance:
-            distance = distance_text(result.median_distance, result.norm)
-            text += f", {THREATS[result.norm].title} {distance}"
-    if result.errors:
-        text += f" UNRELIABLE: {result.errors} errors."
-    if reach := conclusions.shortfall(target, cell_id):
-        text += f" SHORT: steps reach {reach}."
-    checks_by_advice: dict[str, list[str]] = {}
-    for check, flag in conclusions.flags_on(target, cell_id).items():
-        checks_by_advice.setdefault(flag.advice, []).append(check)
-    flags = (f" FLAG {', '.join(checks)}: {advice}." for advice, checks in checks_by_advice.items())
-    return text + "".join(flags)
+    estimate = (row.difference, row.ci_low, row.ci_high)
+    if row.unit == "points":
+        return estimate_text(estimate, signed=True)
+    return str(distance_entry(estimate, row.unit, "+"))
 
 
 def difference(conclusions: Conclusions, target: str, baseline: str, cell_id: str | None) -> str:
@@ -68,7 +37,7 @@ def difference(conclusions: Conclusions, target: str, baseline: str, cell_id: st
 def _by_target(conclusions: Conclusions, cell_ids: list[str | None]) -> Iterator[list[str]]:
     """A label and its entries for each target, then for each difference from the first."""
     for target in conclusions.targets:
-        yield [target, *(entry(conclusions, target, cell_id) for cell_id in cell_ids)]
+        yield [target, *(text_with_flags(conclusions, target, cell_id) for cell_id in cell_ids)]
     first, *others = conclusions.summary.manifest["groups"] or conclusions.targets
     for name in others:
         label = "difference" if len(conclusions.targets) == 2 else f"{name} − {first}"
@@ -118,7 +87,7 @@ def _kind(cell: CellRecord) -> str:
     return "by budget" if is_grid else str(cell["norm"])
 
 
-def paper_tables(conclusions: Conclusions) -> list[Table]:
+def tables_by_kind(conclusions: Conclusions) -> list[Table]:
     kinds: dict[str, dict[str, CellRecord]] = {}
     for cell_id, cell in conclusions.summary.cells.items():
         kinds.setdefault(_kind(cell), {})[cell_id] = cell

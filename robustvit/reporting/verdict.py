@@ -1,36 +1,57 @@
-"""The few sentences that sum a run up."""
+"""The few sentences that sum a run up, in ordinary words."""
 
 from collections import Counter
 
+from robustvit.analysis.audit.checks import MEANINGS
 from robustvit.analysis.comparison import Comparison
 from robustvit.analysis.conclusions import Conclusions
+from robustvit.analysis.summary import Result
 from robustvit.errors import some_of
+from robustvit.reporting.headings import Heading, headings
 from robustvit.runs.manifest import CLEAN
 from robustvit.threats.budgets import distance_text
 
+# More targets than this are summed up together.
+MAX_DESCRIBED = 2
+Headings = dict[str, Heading]
+
 
 def verdict(conclusions: Conclusions) -> list[str]:
-    return [
-        *(_about(conclusions, target) for target in conclusions.targets),
-        *_about_pairs(conclusions),
-        _about_the_audit(conclusions),
-    ]
+    named = headings(conclusions.summary.cells)
+    if len(conclusions.targets) > MAX_DESCRIBED:
+        lines = _about_all(conclusions)
+    else:
+        lines = [_about(conclusions, target, named) for target in conclusions.targets]
+    if conclusions.comparisons:
+        is_pair = len(conclusions.sides) == 2
+        lines.append(_about_the_pair(conclusions, named) if is_pair else _about_pairs(conclusions))
+    return [*lines, _about_the_audit(conclusions)]
 
 
-def _about(conclusions: Conclusions, target: str) -> str:
+def _lowest(conclusions: Conclusions, target: str) -> Result | None:
+    """Of cells that tie, the one with the smallest budget, and an attack before a worst case."""
+    attacked = [row for row in conclusions.accuracy_rows(target) if row.norm]
+    cells = conclusions.summary.cells
+    return min(
+        attacked,
+        key=lambda row: (row.accuracy, row.eps is None, row.eps, "members" in cells[row.cell]),
+        default=None,
+    )
+
+
+def _about(conclusions: Conclusions, target: str, named: Headings) -> str:
     if not (clean := conclusions.summary[target, CLEAN]).complete:
         return f"{target} is not measured yet."
     text = f"{target} gets {clean.accuracy:.1f}% of {clean.n:,} clean images right"
     if not conclusions.summary.labelled:
         text = f"{target} keeps {clean.accuracy:.1f}% of its own {clean.n:,} clean predictions"
-    attacked = [row for row in conclusions.accuracy_rows(target) if row.norm]
-    if attacked:
-        lowest = min(attacked, key=lambda row: (row.accuracy, row.eps is None, row.eps))
-        text += f", and {lowest.accuracy:.1f}% at its lowest, in {lowest.cell}"
+    if lowest := _lowest(conclusions, target):
+        attack = named[lowest.cell].phrase.replace("Worst case", "the worst case")
+        text += f", and {lowest.accuracy:.1f}% at its lowest, under {attack}"
         if lowest.correct and (reach := conclusions.shortfall(target, lowest.cell)):
             text += f", whose steps reach only {reach}"
     medians = [
-        f"{distance_text(row.median_distance, row.norm)} in {row.cell}"
+        f"{distance_text(row.median_distance, row.norm)} in {named[row.cell].name}"
         for row in conclusions.summary.rows
         if row.target == target
         and row.norm
@@ -40,35 +61,88 @@ def _about(conclusions: Conclusions, target: str) -> str:
     return f"{text}. Its median perturbation is {' and '.join(medians)}." if medians else f"{text}."
 
 
-def _about_pairs(conclusions: Conclusions) -> list[str]:
-    pairs: dict[tuple[str, str], list[Comparison]] = {}
-    for row in conclusions.comparisons:
-        pairs.setdefault((row.target, row.baseline), []).append(row)
-    lines = []
-    for (target, baseline), rows in pairs.items():
-        where = {v: [row.cell for row in rows if row.verdict == v] for v in ("better", "worse")}
-        clear = [f"{v} than {baseline} in {some_of(cells)}" for v, cells in where.items() if cells]
-        counts = Counter(row.verdict for row in rows)
-        unclear, doubted = counts["not distinguishable"], counts["unreliable"]
-        size = (
-            "with these seeds" if rows[0].over == "seeds" else f"at n = {conclusions.summary.n:,}"
-        )
-        if clear:
-            lines.append(f"{target} is {', and '.join(clear)}.")
-        if unclear:
-            share = f"{unclear} of the {len(rows)} cells that they share"
-            lines.append(f"{target} and {baseline} are not distinguishable {size} in {share}.")
-        if doubted:
-            lines.append(f"{doubted} of their cells have no verdict; comparisons.csv says why.")
-    return lines
+def _about_all(conclusions: Conclusions) -> list[str]:
+    summary = conclusions.summary
+    if not summary.complete:
+        return ["Some targets are not measured yet."]
+    clean = [summary[target, CLEAN] for target in conclusions.targets]
+    lowest = [row for target in conclusions.targets if (row := _lowest(conclusions, target))]
+    lines = (
+        [f"On {summary.n:,} clean images, accuracy {_range(clean)}."] if summary.labelled else []
+    )
+    what = "accuracy" if summary.labelled else "agreement with the clean predictions"
+    return lines + (
+        [f"Under each one's strongest attack, {what} {_range(lowest)}."] if lowest else []
+    )
+
+
+def _range(rows: list[Result]) -> str:
+    low, high = (pick(rows, key=lambda row: row.accuracy or 0) for pick in (min, max))
+    if low.accuracy == high.accuracy:
+        return f"is {low.accuracy:.1f}% for all"
+    return f"runs from {low.accuracy:.1f}% ({low.target}) to {high.accuracy:.1f}% ({high.target})"
+
+
+def _size(conclusions: Conclusions) -> str:
+    over_seeds = conclusions.summary.manifest["groups"]
+    return "with these seeds" if over_seeds else f"with {conclusions.summary.n:,} images"
+
+
+def _without_verdict(rows: list[Comparison]) -> str:
+    count = sum(row.verdict == "unreliable" for row in rows)
+    return f" There is no verdict on {count} of {len(rows)} comparisons." if count else ""
+
+
+def _about_the_pair(conclusions: Conclusions, named: Headings) -> str:
+    rows = conclusions.comparisons
+    target, baseline, attacks = rows[0].target, rows[0].baseline, len(rows) - 1
+
+    def where(verdict: str) -> str:
+        cells = [row.cell for row in rows if row.verdict == verdict]
+        places = ["on clean images"] if CLEAN in cells else []
+        if len(cells := [cell for cell in cells if cell != CLEAN]) > 1:
+            places.append(f"in {len(cells)} of the {attacks} figures under attack")
+        elif cells and conclusions.summary.cells[cells[0]]["figure"] == "distance":
+            places.append(f"in the {named[cells[0]].name} perturbation that it takes")
+        elif cells:
+            places.append(f"under {named[cells[0]].phrase}".replace("Worst case", "the worst case"))
+        return " and ".join(places)
+
+    clear = [f"{v} than {baseline} {where(v)}" for v in ("better", "worse") if where(v)]
+    if clear:
+        return f"{target} is {', and '.join(clear)}.{_without_verdict(rows)}"
+    if all(row.verdict == "unreliable" for row in rows):
+        return f"There is no verdict between {target} and {baseline}; comparisons.csv says why."
+    unclear = f"{target} and {baseline} are not distinguishable {_size(conclusions)}."
+    return unclear + _without_verdict(rows)
+
+
+def _about_pairs(conclusions: Conclusions) -> str:
+    rows = [row for row in conclusions.comparisons if row.cell != CLEAN] or conclusions.comparisons
+    place = "On clean images" if rows[0].cell == CLEAN else "Under attack"
+    wins = [(row.target, row.baseline) for row in rows if row.verdict == "better"]
+    wins += [(row.baseline, row.target) for row in rows if row.verdict == "worse"]
+    unbeaten = Counter(winner for winner, _ in wins if winner not in {loser for _, loser in wins})
+    if not wins:
+        text = f"{place}, no two are distinguishable {_size(conclusions)}."
+    elif unbeaten:
+        leader = unbeaten.most_common(1)[0][0]
+        beaten = some_of(dict.fromkeys(loser for winner, loser in wins if winner == leader), 3)
+        text = f"{place}, {leader} never clearly loses, and clearly beats {beaten} at least once."
+    else:
+        text = f"{place}, which is better depends on the attack; the report compares every pair."
+    return text + _without_verdict(rows)
 
 
 def _about_the_audit(conclusions: Conclusions) -> str:
-    if conclusions.flags:
-        flags = some_of(f"{check} for {target}" for target, check in conclusions.flags)
-        return f"The audit flags {flags}."
+    if flags := conclusions.flags:
+        # The first flag that the run has not worked around.
+        (target, check), first = min(flags.items(), key=lambda item: item[1].is_handled)
+        others = [name for name in dict.fromkeys(name for name, _ in flags) if name != target]
+        text = f"The audit flags {target}: {MEANINGS[check]}."
+        text += f" It also flags {some_of(others, 3)}." if others else ""
+        return text if first.is_handled else f"{text} Marked figures may be too high."
     ran = sum(finding.status == "pass" for finding in conclusions.findings.values())
-    text = f"The audit passed all that it could run: {ran} of {len(conclusions.findings)} checks"
-    return (
-        f"{text}; --suite audit runs the rest." if ran < len(conclusions.findings) else f"{text}."
-    )
+    if ran < len(conclusions.findings):
+        return "The audit found no fault, but skipped checks that --suite audit runs."
+    return "The audit found no fault in any of its checks."

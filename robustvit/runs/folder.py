@@ -15,7 +15,10 @@ from robustvit.runs.reuse import why_not_reusable
 from robustvit.utils.files import exclusive_lock
 
 PATIENCE_SECONDS, POLL_SECONDS = 900, 3
-RUN_FILES = ("outcomes", "results.csv", "report.md", "report.html", "audit.csv")
+RUN_FILES = (
+    *("outcomes", "results.csv", "report.md", "report.html", "audit.csv"),
+    *("paper_table.tex", "paper_table.md", "paper_table.csv", "plots/accuracy.pdf"),
+)
 
 
 def shared_files_lock(folder: Path) -> FileLock:

@@ -36,9 +36,12 @@ SCHEMA = pa.schema(
         "error": pa.string(),
         "share": pa.float32(),
         "means": pa.string(),
+        "clean_prediction": pa.int64(),
+        "prediction": pa.int64(),
     }
 )
-SINCE_FORMAT_3 = ("share", "means")
+# Shards of earlier formats lack these.
+LATER_COLUMNS = ("share", "means", "clean_prediction", "prediction")
 # What fooled an image, for an attack that has several means, and how a report says so.
 MEANS = {
     "": "",
@@ -71,18 +74,22 @@ def _warn_once(shard: Path) -> None:
     log.warning("%s is damaged; what only it held counts as not yet computed.", shard)
 
 
-def read_outcomes(folder: Path) -> Iterator[Outcomes]:
-    """Shard by shard. A damaged one is passed over, so its images count as not yet done."""
+def read_shards(folder: Path) -> Iterator[pa.Table]:
+    """A damaged one is passed over, so its images count as not yet done."""
     for path in sorted((folder / "outcomes").glob("*.parquet")):
         try:
             with pq.ParquetFile(path, page_checksum_verification=True) as file:
                 table = file.read(use_threads=False)
-            for name in set(SINCE_FORMAT_3) - set(table.column_names):
+            for name in set(LATER_COLUMNS) - set(table.column_names):
                 table = table.append_column(name, pa.nulls(len(table), SCHEMA.field(name).type))
-            table = table.select(SCHEMA.names).drop_columns("image")
+            yield table.select(SCHEMA.names)
         except (pa.ArrowException, OSError, KeyError):
             _warn_once(path.absolute())
-            continue
+
+
+def read_outcomes(folder: Path) -> Iterator[Outcomes]:
+    for shard in read_shards(folder):
+        table = shard.drop_columns("image")
         blanks = {"top1": False, "hit": False, "passes": 0}
         for name, blank in blanks.items():
             table = table.drop_columns(name).append_column(name, table[name].fill_null(blank))

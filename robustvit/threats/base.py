@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
@@ -74,9 +75,11 @@ class Norm(ThreatModel):
         """A direction of length 1, from `noise` that is uniform in [-1, 1)."""
         return self.normalized(noise)
 
-    def random_point(self, clean: Tensor, eps: float, noise: Tensor, draw: Tensor) -> Tensor:
-        """A random start, from such `noise` and one `draw` in [0, 1) for each image."""
-        radius = eps * per_image(draw)
+    def random_point(
+        self, clean: Tensor, eps: float, noise: Tensor, draw: Callable[[], Tensor]
+    ) -> Tensor:
+        """A random start, from such `noise`. `draw` gives one number in [0, 1) for each image."""
+        radius = eps * per_image(draw())
         return self.project(clean + radius * self.random_direction(noise), clean, eps)
 
     def ascent_within_range(self, gradient: Tensor, x: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from robustvit.threats.base import THREATS, Norm
@@ -23,10 +24,12 @@ class Linf(Norm):
         return gradient.sign()
 
     def project(self, x: Tensor, clean: Tensor, eps: float | Tensor) -> Tensor:
-        return x.clamp(clean - eps, clean + eps).clamp(0, 1)
+        return x.clamp(clean - eps, clean + eps).clamp_(0, 1)
 
     def tolerance(self, eps: float, values: int) -> float:
         return 2e-7
 
-    def random_point(self, clean: Tensor, eps: float, noise: Tensor, draw: Tensor) -> Tensor:
+    def random_point(
+        self, clean: Tensor, eps: float, noise: Tensor, draw: Callable[[], Tensor]
+    ) -> Tensor:
         return (clean + eps * noise).clamp(0, 1)

@@ -17,7 +17,7 @@ def test_a_clear_difference_is_called_and_an_unclear_one_is_not():
     assert rows[2]["sentence"] == "Then is worse than Sequential in fgsm-0.1."
     assert float(rows[2]["ci_high"]) < 0 and float(rows[2]["p_holm"]) > float(rows[2]["p"])
     robustvit.evaluate(targets, digit_dataset(5), "whitebox", only="fgsm-8", out="few")
-    assert "not distinguishable at n = 5 in 2 of the 2" in Path("few/report.md").read_text()
+    assert "not distinguishable with 5 images" in Path("few/report.md").read_text()
 
 
 def test_groups_are_compared_over_their_seeds(command):

@@ -65,12 +65,17 @@ def test_names_of_files_and_classes_stay_text(command, tmp_path):
     assert "a-{}-b" in command("report run --format latex")[1]
 
 
+@pytest.mark.plots
 def test_the_html_report_stands_alone_and_shows_everything(digits_checkpoint):
     suites = ["curve", "blackbox-query"]
     summary = robustvit.evaluate(digits_checkpoint, suite=suites, only="small*,square-50", limit=60)
     page = (summary.folder / "report.html").read_text()
-    assert page.index("clean images right") < page.index("<table")
-    assert page.count("data:image/svg+xml") == 3 and page.count("data:image/png") == 3
+    assert page.index("<table") < page.index('class="plot"') < page.index("<details")
+    assert page.count('class="plot"') == 4 and page.count('class="strip"') == 3
+    names = ("accuracy", "queries-linf-16", "smallest-l2", "smallest-linf")
+    files = {path.name: path.read_bytes() for path in (summary.folder / "plots").iterdir()}
+    assert set(files) == {f"{name}.{kind}" for name in names for kind in ("pdf", "png")}
+    assert files["accuracy.pdf"].startswith(b"%PDF") and b"/Type3" not in files["accuracy.pdf"]
     assert not re.search(r'(src|href)="(?!data:)', page)
     assert all(title in page for title in ("Weakest classes", "Median queries", "Audit"))
 

@@ -34,7 +34,7 @@ def test_it_contains_what_is_within_the_budget_and_nothing_further(norm):
 def test_projecting_and_random_starts_end_inside(norm):
     for x in (
         norm.project(IMAGES + NOISE, IMAGES, 0.2),
-        norm.random_point(IMAGES, 0.2, NOISE, NOISE[:, 0, 0, 0].abs()),
+        norm.random_point(IMAGES, 0.2, NOISE, NOISE[:, 0, 0, 0].abs),
     ):
         assert length(x - IMAGES, norm).max() <= 0.2001 and 0 <= x.min() <= x.max() <= 1
         torch.testing.assert_close(norm.project(x, IMAGES, 0.2), x)

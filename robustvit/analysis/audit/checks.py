@@ -41,6 +41,8 @@ def deterministic(evidence: Evidence) -> Finding:
 def logits(evidence: Evidence) -> Finding:
     if not (ending := evidence.probe["ending"]) or evidence.gradient["labels_only"]:
         return Finding("pass", "No final softmax or sigmoid was found.")
+    if evidence.summary.manifest["targets"][evidence.target]["classes"] == 2:
+        ending = "softmax or sigmoid"  # one sigmoid reaches the probe as two probabilities
     detail = f"The model ends in a {ending}, which the attacks undid as far as rounding allows."
     return Finding("flag", detail, ids(evidence.white_box), f"remove the {ending}", True)
 
@@ -194,11 +196,22 @@ def steps_reach_budget(evidence: Evidence) -> Finding:
     return Finding("pass", detail + rest)
 
 
-CHECKS = (
-    *(deterministic, gradient_predicts_change, logits, logit_scale, gradients),
-    *(iterative_beats_one_step, white_box_beats_black_box, success_rises_with_budget),
-    *(unbounded_attack_succeeds, converged, steps_reach_budget),
-)
+# What a flag of each check says about a model, in plain words.
+CHECKS = {
+    deterministic: "its outputs vary from one pass to the next",
+    gradient_predicts_change: "its gradient misleads attacks",
+    logits: "it ends in a softmax or a sigmoid",
+    logit_scale: "its logits are very large",
+    gradients: "an attack could not work on some images",
+    iterative_beats_one_step: "a single step beats the iterative attacks",
+    white_box_beats_black_box: "a black-box attack beats the white-box ones",
+    success_rises_with_budget: "a larger budget does not fool more images",
+    unbounded_attack_succeeds: "even an unbounded attack leaves some images",
+    converged: "an attack had not converged",
+    steps_reach_budget: "an attack's steps end short of its budget",
+}
+NAMES = {check: check.__name__.replace("_", "-") for check in CHECKS}
+MEANINGS = {NAMES[check]: meaning for check, meaning in CHECKS.items()}
 
 
 def _explained(finding: Finding, evidence: Evidence) -> Finding:
@@ -213,7 +226,7 @@ def _explained(finding: Finding, evidence: Evidence) -> Finding:
 def audit(summary: Summary) -> dict[tuple[str, str], Finding]:
     """By target and check."""
     return {
-        (evidence.target, check.__name__.replace("_", "-")): _explained(check(evidence), evidence)
+        (evidence.target, NAMES[check]): _explained(check(evidence), evidence)
         for evidence in (Evidence(summary, target) for target in summary.manifest["asked"])
         for check in CHECKS
     }

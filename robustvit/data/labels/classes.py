@@ -20,11 +20,33 @@ from robustvit.utils.files import read_text
 Framework = Literal["timm", "torchvision"]
 # In place of a mapping: the data's own numbering is the model's.
 BY_POSITION: dict[str, int] = {}
+MAX_CLASSES = 1 << 20
 
 
 @cache
 def imagenet_classes() -> tuple[str, ...]:
     return tuple(ImageNetInfo().label_names())
+
+
+@cache
+def imagenet_with_background() -> tuple[str, ...]:
+    """The 1,001 outputs of TensorFlow's ImageNet models."""
+    return ("background", *imagenet_classes())
+
+
+def is_imagenet(classes: tuple[str, ...]) -> bool:
+    return classes in (imagenet_classes(), imagenet_with_background())
+
+
+def lists_imagenet(names: Sequence[str]) -> bool:
+    """Whether these are ImageNet's classes in order. Published lists differ in a few words."""
+    if len(names) != len(synsets := imagenet_classes()):
+        return False
+    spellings = _spellings(synsets)
+    return sum(
+        name.startswith(synsets[at]) or at in spellings.get(_plain(name.split(",")[0]), ())
+        for at, name in enumerate(names)
+    ) > 0.9 * len(names)
 
 
 def is_placeholder(classes: Sequence[str]) -> bool:
@@ -53,6 +75,8 @@ def model_labels(
 
     If `classes` are only placeholders, the `framework` tells how names became numbers.
     """
+    if classes == imagenet_with_background():
+        return model_labels(images, imagenet_classes(), model, framework) + 1
     if images.yes_or_no and len(classes) != 2:
         raise RobustvitError(
             "that --label-column is one of several columns of 0 and 1, so it fits two classes, "
@@ -71,7 +95,7 @@ def class_order(
     """How `model_labels` matches them. `origin` is that of the model's class names."""
     by_number = images.numbered or all(map(str.isdecimal, images.classes))
     if not is_placeholder(classes):
-        whose = "ImageNet's classes" if classes == imagenet_classes() else "classes by name"
+        whose = "ImageNet's classes" if is_imagenet(classes) else "classes by name"
         return Fact(whose, origin)
     if images.base_is_stated:
         return Fact("classes by number", "stated")
@@ -100,7 +124,7 @@ def _match(
     candidates = {n: {exact[n]} if n in exact else loose.get(_plain(n), set()) for n in present}
     distinct_names = len(set(images.classes)) == len(images.classes)
     if distinct_names and all(len(found) == 1 for found in candidates.values()):
-        return {name: found.pop() for name, found in candidates.items()}
+        return {name: min(found) for name, found in candidates.items()}
 
     if all_numbers and not all(name.isdecimal() for name in classes):
         return _by_number(images, present, len(classes), model)
@@ -196,7 +220,8 @@ def _spellings(classes: tuple[str, ...]) -> dict[str, set[int]]:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+    text = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+    return str(int(text)) if text.isdecimal() else text  # GTSRB's folder 00007 is its label 7
 
 
 @cache
@@ -209,13 +234,25 @@ def readable_name(name: str) -> str:
 
 
 def class_names(classes: Any) -> tuple[str, ...]:
-    """The names in `classes`: a list, or the path of a file with one on each line."""
+    """The names in `classes`: a list, the path of a file with one on each line, or a count."""
+    if (
+        isinstance(classes, int | str)
+        and str(classes).isdecimal()
+        and not Path(str(classes)).exists()
+    ):
+        if not 2 <= int(classes) <= MAX_CLASSES:
+            raise RobustvitError(f"--classes is a file, or a count from 2 to {MAX_CLASSES:,}")
+        return classes_for(int(classes))
     if isinstance(classes, str | Path):
         classes = _listed(read_text(Path(classes), 16 << 20))
     names = tuple(map(str, classes))
     if not names:
         raise RobustvitError("--classes names no class")
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    # The usual lists have two cranes and two maillots, or put each synset before its words.
+    if (repeated or names[-1].startswith(imagenet_classes()[-1])) and lists_imagenet(names[-1000:]):
+        return {1000: imagenet_classes(), 1001: imagenet_with_background()}.get(len(names), names)
+    if repeated:
         raise RobustvitError(f"--classes repeats {some_of(repeated)}")
     return names
 

@@ -11,6 +11,7 @@ from io import StringIO
 from itertools import islice
 from pathlib import Path
 
+from robustvit.data.decoding import SUFFIXES
 from robustvit.data.image_set import Unlabelled
 from robustvit.data.labels.columns import (
     NAME_TITLES,
@@ -27,6 +28,8 @@ from robustvit.utils.files import read_text
 
 MAX_BYTES = 256 * 1024 * 1024
 MAX_ROWS_ABOVE_A_HEADER = 20
+# It has no header, and each label is followed by a box.
+TINY_IMAGENET_TABLE = "val_annotations.txt"
 Row = tuple[int, list[str]]
 
 
@@ -83,10 +86,31 @@ def is_workbook(path: Path) -> bool:
     return path.suffix.lower() in (".xlsx", ".xls", ".ods")
 
 
+def listed_images(path: Path, names: Sequence[str]) -> tuple[set[str], list[str]] | None:
+    """If the file only lists images that lie in folders: those it names, and its other entries."""
+    if is_workbook(path) or "/" not in names[0]:
+        return None
+    entries = list(filter(None, (line.strip('",;\t ') for line in lines_of(path))))
+    pictures = [entry for entry in entries if Path(entry).suffix.lower() in SUFFIXES]
+    if 2 * len(pictures) <= len(entries):
+        return None
+    images = ImageIndex(names)
+    matches = {entry: images.find(entry) for entry in pictures}
+    if not any(matches.values()):  # such as rows of a label, then a name
+        return None
+    for entry, found in matches.items():
+        if len(found) > 1:
+            raise RobustvitError(f"{path}: {entry} could be any of {some_of(found)}")
+        if found and re.search(r"[,;\t| ]", entry) and not re.search(r"[,;\t| ]", found[0]):
+            return None
+    return {found[0] for found in matches.values() if found}, [e for e in matches if not matches[e]]
+
+
 def read_labels(path: Path, names: Sequence[str], column: str | None = None) -> Labels:
     if is_workbook(path):
         raise RobustvitError(f"{path} is a workbook; save its labels as CSV UTF-8")
     text, images = read_text(path, MAX_BYTES), ImageIndex(names)
+    column = column or ("2" if path.name == TINY_IMAGENET_TABLE else None)
     delimiter, name_at = _layout(path, text, images)
     rows = [row for row in _rows(path, text, delimiter) if any(row[1])]
     first = next(i for i, (_, cells) in enumerate(rows) if images.find(_cell(cells, name_at)))
@@ -106,7 +130,7 @@ def read_labels(path: Path, names: Sequence[str], column: str | None = None) -> 
     absent, has_open_quote = [], text.count('"') % 2
     for line, cells in rows[header_at + 1 :]:
         name, typed = _cell(cells, name_at), [_cell(cells, at) for at in columns.places]
-        if delimiter == " " and not header and label_at > name_at:
+        if delimiter == " " and not (header or column) and label_at > name_at:
             typed = [" ".join(filter(None, cells[label_at:]))]
         if has_open_quote and any("\n" in cell for cell in cells):
             raise RobustvitError(f"{path}: a quote in the row of {name[:80]} is never closed")
@@ -209,17 +233,20 @@ def _label_columns(
         if found := one_hot_columns(titles, column):
             return header_at, found
     above = [cell for cell in rows[first - 1][1] if cell] if first else []
-    if wanted:
-        hint = suggestion(wanted, above) if above else "it has no header"
-        raise RobustvitError(f"{path} has no column {wanted}; {hint}")
     others = [at for at, cell in enumerate(rows[first][1]) if cell and at != name_at]
+    if wanted and wanted.isdecimal() and int(wanted) - 1 in others:
+        others = [int(wanted) - 1]
+    elif wanted:
+        numbers = some_of(at + 1 for at in others)
+        hint = suggestion(wanted, above) if above else f"it has no header, so choose from {numbers}"
+        raise RobustvitError(f"{path} has no column {wanted}; {hint}")
     if len(others) != 1:
-        choices = f" ({some_of(above, 12)})" if above else " under a header"
+        choices = f" ({some_of(above, 12)})" if above else ", or its number,"
         raise RobustvitError(f"{path}: name the column of labels{choices} with --label-column")
     # A first row that names no image and is no longer than the rest is a header of other words.
     header_at = 0 if first == 1 and not Path(_cell(rows[0][1], name_at)).suffix else -1
     title = _cell(rows[0][1], others[0]) if header_at == 0 else ""
-    return header_at, LabelColumns((others[0],), (title,), "assumed")
+    return header_at, LabelColumns((others[0],), (title,), "stated" if wanted else "assumed")
 
 
 def _cell(cells: list[str], at: int) -> str:

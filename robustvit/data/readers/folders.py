@@ -14,7 +14,7 @@ from robustvit.data.image_files import (
 )
 from robustvit.data.image_set import ImageSet, Splits, Unlabelled
 from robustvit.data.labels.columns import table_openers
-from robustvit.data.labels.label_file import read_labels
+from robustvit.data.labels.label_file import listed_images, read_labels
 from robustvit.data.labels.split_lists import listed_splits
 from robustvit.data.readers.base import READERS, DataSpec, Reader, lazy_splits
 from robustvit.errors import RobustvitError, some_of
@@ -61,6 +61,8 @@ def read_folder(
     """An opener for the folder's own split, and for those that a column of its table gives."""
     if folder.table is None:
         return {folder.split: partial(_without_table, folder, label_column, reads_labels)}
+    if not label_column and (listed := listed_images(folder.table, folder.names)):
+        return {folder.split: partial(_only_listed, folder, *listed)}
     found = read_labels(folder.table, folder.names, label_column)
     rows = unlabelled_files(
         folder.root,
@@ -76,13 +78,28 @@ def read_folder(
     return table_openers(rows, folder.table.name, labels, splits)
 
 
+def _only_listed(folder: Folder, names: set[str], absent: list[str]) -> ImageSet:
+    assert folder.table is not None
+    if absent:
+        raise RobustvitError(
+            f"{len(absent):,} images of {folder.table} are not in {folder.path}: "
+            f"{some_of(absent, 3)}"
+        )
+    images = _without_table(folder, None, reads_labels=True)
+    listed = images.subset(at for at, name in enumerate(images.names) if name in names)
+    return listed.knowing(Fact(f"the images that {folder.table.name} lists", "read"))
+
+
 def _without_table(folder: Folder, label_column: str | None, reads_labels: bool) -> ImageSet:
     root, names, details = folder.root, folder.names, {"split": folder.split, "notes": folder.notes}
     if label_column:
         raise Unlabelled(f"{folder.path} has no table; give --labels or leave out --label-column")
     depth = len(folder.path.relative_to(root).parts)
     parts = [name.split("/")[depth:] for name in names]
-    if not reads_labels or all(len(part) == 1 for part in parts):
+    # Tiny-ImageNet's test/images is no class.
+    if not reads_labels or all(
+        part[:-1] in ([], ["images"]) and len(part) == len(parts[0]) for part in parts
+    ):
         return unlabelled_files(root, names, **details).knowing(Fact("images alone", "read"))
     _check_class_folders(folder.path, parts)
     by_folder = {name: part[0] for name, part in zip(names, parts, strict=True)}

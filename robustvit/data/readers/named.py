@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from torchvision import datasets
 
+from robustvit.data.arrays import images_from_arrays
 from robustvit.data.detect import Folder
 from robustvit.data.image_files import list_images
 from robustvit.data.image_set import ImageSet, Splits
@@ -56,7 +57,7 @@ def _open(name: str, split: str) -> ImageSet:
     except (OSError, RuntimeError) as error:
         problem = f"cannot download {name} into {root} ({first_line(error)})"
         raise RobustvitError(f"{problem}; point --data at a local copy") from error
-    return _from_arrays(name, split, cifar.data, cifar.targets, cifar.classes)
+    return images_from_arrays(name, cifar.data, cifar.targets, split, tuple(cifar.classes))
 
 
 def _digits(split: str) -> ImageSet:
@@ -64,16 +65,6 @@ def _digits(split: str) -> ImageSet:
 
     digits = load_digits()
     pixels = (digits.images * 255 / 16).round().astype(np.uint8)
-    everything = _from_arrays("digits", "digits", pixels, digits.target, digits.target_names)
+    everything = images_from_arrays("digits", pixels, digits.target, "digits", tuple("0123456789"))
     train, test = everything.hold_out(0.2, max_images=len(everything))
     return replace(train if split == "train" else test, split=split)
-
-
-def _from_arrays(
-    name: str, split: str, pixels: np.ndarray, targets: list, classes: list
-) -> ImageSet:
-    names = [f"{split}/{index}" for index in range(len(pixels))]
-    labels = tuple(map(str, classes))
-    return ImageSet(
-        name, names, labels, np.array(targets), pixels.__getitem__, split, numbered=True
-    )

@@ -1,4 +1,4 @@
-"""Any torch Dataset of (image, label) pairs."""
+"""Any torch Dataset of (image, label) pairs, or a DataLoader of them."""
 
 import operator
 from collections.abc import Mapping
@@ -11,10 +11,20 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 
+from robustvit.data.arrays import class_labels, unit_range
 from robustvit.data.image_files import FileReader
 from robustvit.data.image_set import ImageSet, Raw, Splits
 from robustvit.data.readers.base import READERS, DataSpec, Reader
@@ -57,24 +67,35 @@ class _ItemReader:
         image = image / 255 if image.dtype == torch.uint8 else image.float()
         if image.ndim != 3:
             raise RobustvitError(f"image {index} has shape {tuple(image.shape)}, not C×H×W")
-        if not (image.min() >= 0 and image.max() <= 1):
-            raise RobustvitError(
-                f"image {index} runs from {image.min():.3g} to {image.max():.3g}, outside the "
-                "range [0,1]; leave normalisation to the model"
-            )
-        return image
+        return unit_range(image, index)
+
+
+def _dataset_of(loader: Any) -> Any:
+    """The pairs that it yields. Where its dataset shows them, they are read only when needed."""
+    is_usual = loader.collate_fn is default_collate and type(loader.batch_sampler) is BatchSampler
+    if not is_usual or isinstance(loader.dataset, IterableDataset):
+        return [pair for batch in loader for pair in zip(*_pair(batch)[:2], strict=True)]
+    sampler = loader.batch_sampler.sampler
+    is_shuffled = type(sampler) is RandomSampler and not sampler.replacement
+    if (is_shuffled or type(sampler) is SequentialSampler) and len(sampler) == len(loader.dataset):
+        return loader.dataset
+    return Subset(loader.dataset, sorted(set(map(int, sampler))))
 
 
 def _open(dataset: Any) -> ImageSet:
     if isinstance(dataset, ImageSet):
         return dataset
     source = type(dataset).__name__
-    if isinstance(dataset, IterableDataset):
-        dataset = list(dataset)  # images are read more than once
     try:
+        if isinstance(dataset, DataLoader):
+            dataset = _dataset_of(dataset)
+        if isinstance(dataset, IterableDataset):
+            dataset = list(dataset)  # images are read more than once
         targets = np.array(_labels(dataset), dtype=np.int64)
     except (TypeError, KeyError) as error:
-        problem = "data must be a path, a name, or a Dataset of (image, integer label) pairs"
+        problem = (
+            "data must be a path, a name, (x, y), or a Dataset of (image, integer label) pairs"
+        )
         raise RobustvitError(f"{problem} ({type(error).__name__}: {error})") from error
     if len(targets) == 0 or targets.min() < 0:
         raise RobustvitError("the Dataset is empty, or has negative labels")
@@ -119,16 +140,25 @@ def _is_thread_safe(dataset: Any) -> bool:
 def _pair(item: Any) -> Any:
     if isinstance(item, Mapping):  # Hugging Face's rows
         image = next((item[k] for k in ("image", "img", "pixel_values") if k in item), None)
-        return image, item["label"]
+        return image, item["labels" if "labels" in item else "label"]
     return item
 
 
 def _labels(dataset: Any) -> list[int]:
     if type(dataset) is Subset and type(dataset.dataset) is ImageFolder:
         return np.array(_labels(dataset.dataset))[np.asarray(dataset.indices, int)].tolist()
+    if type(dataset) is TensorDataset and len(dataset.tensors) > 1 and len(dataset):
+        return class_labels("the Dataset", dataset.tensors[1], len(dataset)).tolist()
     if type(dataset) is ImageFolder and dataset.target_transform is None:
         return [label for _, label in dataset.samples]  # without decoding every image
-    return [operator.index(_pair(dataset[index])[1]) for index in range(len(dataset))]
+    return [_class_index(_pair(dataset[index])[1]) for index in range(len(dataset))]
+
+
+def _class_index(label: Any) -> int:
+    if isinstance(label, Tensor | np.ndarray | list):  # with an extra axis, or one-hot
+        row = label[None] if isinstance(label, Tensor) else [label]
+        label = class_labels("the Dataset", row, 1)[0]
+    return operator.index(label)
 
 
 def _class_names(dataset: Any) -> tuple[str, ...]:

@@ -3,10 +3,10 @@
 import logging
 from contextlib import suppress
 
-from robustvit.analysis.summary import Summary
 from robustvit.errors import RobustvitError, some_of
 from robustvit.evaluation.execute.evaluator import Evaluator
 from robustvit.reporting.formats import write_reports
+from robustvit.reporting.results import Results
 from robustvit.runs.folder import shared_files_lock
 from robustvit.runs.manifest import ROLES, read_manifest, write_manifest
 from robustvit.runs.reuse import UNREADABLE_LIST
@@ -16,7 +16,7 @@ from robustvit.utils.progress import progress_bar
 log = logging.getLogger(__name__)
 
 
-def run_and_report(evaluator: Evaluator, progress: bool) -> Summary:
+def run_and_report(evaluator: Evaluator, progress: bool) -> Results:
     folder, cost = evaluator.store.folder, evaluator.backlog.cost()
     if evaluator.is_first_rank and cost:
         _report(evaluator)  # after a kill, an older report must not pass for this run's
@@ -44,7 +44,7 @@ def run_and_report(evaluator: Evaluator, progress: bool) -> Summary:
     return summary
 
 
-def _report(evaluator: Evaluator) -> Summary:
+def _report(evaluator: Evaluator) -> Results:
     folder = evaluator.store.folder
     evaluator.store.flush()
     with shared_files_lock(folder):
@@ -55,6 +55,6 @@ def _report(evaluator: Evaluator) -> Summary:
                 for name in evaluator.drifted & manifest[role].keys():
                     manifest[role][name]["probe"]["drifted"] = True
             write_manifest(folder, manifest)
-        summary = Summary([folder])
-        write_reports(summary)
+        summary = Results([folder])
+        write_reports(summary.conclusions)
     return summary

@@ -23,6 +23,8 @@ from robustvit.runs.outcomes import MEANS
 
 # Of each batch of successes, this many are shown to the model again.
 RECHECKED = 2
+# Where an attack has found no mistake, so that the clean prediction stands.
+NO_CLASS = -1
 Columns = dict[str, Tensor]
 
 
@@ -41,7 +43,8 @@ def direct_columns(
     distance = job.attack.threat.length(result.image - clean)
     if batch.model.is_random and not job.attack.finds_smallest:
         logits, shared["share"] = _expectation(batch, result)
-        result = replace(result, fooled=~is_correct(logits, batch.label[result.row]))
+        is_wrong = ~is_correct(logits, batch.label[result.row])
+        result = replace(result, fooled=is_wrong, predicted=logits.argmax(1))
     for cell in job.cells:
         steps = cell.attack.total_steps if isinstance(cell.attack, Stepper) else math.inf
         fooled = result.fooled & (result.step <= steps)
@@ -51,6 +54,7 @@ def direct_columns(
             spent = passes[cell.attack][result.row]
         columns = {"robust": ~fooled, "fault": result.fault, "passes": spent}
         columns |= {"distance": distance.where(fooled, torch.nan), "means": result.means * fooled}
+        columns["prediction"] = result.predicted.where(fooled, NO_CLASS)
         yield cell, columns | shared
 
 
@@ -66,6 +70,7 @@ def final_image_columns(
     fault = torch.where(is_usable(logits), result.fault, BAD_OUTPUT)
     top1 = is_correct(logits, target.label[result.row]) & can_be_robust(fault)
     columns |= {"robust": top1, "top1": top1, "fault": fault, "passes": result.passes}
+    columns["prediction"] = logits.argmax(1)
     return columns | _target_reached(job, source, result, target.model, logits)
 
 
@@ -73,6 +78,12 @@ def as_arrays(batch: CleanBatch, row: Tensor, columns: Columns) -> dict[str, np.
     """`columns` of these rows as the outcome store takes them."""
     correct = is_correct(batch.logits[row], batch.label[row])
     columns = columns | {"label": batch.label[row], "clean_correct": correct}
+    columns["clean_prediction"] = top = batch.logits[row].argmax(1)
+    changed = columns.get("prediction", top)
+    # Only the image that an attack returns can turn a clean mistake into another class.
+    columns["prediction"] = changed.where(
+        (changed != NO_CLASS) & (correct | ("top1" in columns)), top
+    )
     columns["robust"] = columns["robust"] & correct & can_be_robust(columns["fault"])
     arrays = {name: values.cpu().numpy() for name, values in columns.items()}
     arrays["error"] = np.array([text or None for text in FAULTS])[arrays.pop("fault")]

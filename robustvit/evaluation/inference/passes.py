@@ -12,7 +12,7 @@ from robustvit.backends.base import Backend
 from robustvit.backends.choice import tuned_backend
 from robustvit.backends.gradients import input_gradient
 from robustvit.evaluation.inference.classes import OutputClasses
-from robustvit.evaluation.probe.outputs import OutputProbe
+from robustvit.evaluation.probe.outputs import OutputProbe, without_activation
 from robustvit.evaluation.verify.rounding import (
     BAND_ERRORS,
     MIN_FLOPS_FOR_REDUCING,
@@ -69,6 +69,8 @@ class Passes:
         self.compiles = False
         # A defence's steps and jumps leave no rounding band to rely on.
         self.keeps_to_reference = False
+        # An earlier look at this network has already compared the tuned pass with the reference.
+        self.is_trusted = False
         # Traced now, since fx patches every module while it works and decoding threads come later.
         self._network = None if probe.is_random else shortcut(classifier.network)
         self.use(tuned_backend(self.device))
@@ -141,7 +143,7 @@ class Passes:
             if precision not in self._built:
                 network = backend.prepare(self._network, self.probe.profile)
                 self._built[precision] = Pass(backend, self._as_logits(network))
-            if self._matches(self._built[precision], gradient):
+            if self.is_trusted or self._matches(self._built[precision], gradient):
                 return self._built[precision]
         except Exception as error:  # the model is the user's code, in a setting that is new to it
             if is_out_of_memory(error):
@@ -189,12 +191,5 @@ class Passes:
 
     def _logits(self, network: Function, x: Tensor) -> Tensor:
         x = self.classifier.normalize(resized(x, self.classifier.preprocessing.size))
-        output, activation = (
-            self._classes.competing(network(x).float()),
-            self.probe.final_activation,
-        )
-        if activation is None:
-            return output
-        # For a softmax this gives the logits up to a shift, which no loss notices.
-        odds = output / (1 - output).clamp(min=1e-8) if activation == "sigmoid" else output
-        return odds.clamp(min=1e-37).log()
+        output = self._classes.competing(self.classifier.adapter(network, x).float())
+        return without_activation(output, self.probe.final_activation)

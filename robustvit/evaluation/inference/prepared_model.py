@@ -11,6 +11,7 @@ from robustvit.evaluation.inference.classes import OutputClasses
 from robustvit.evaluation.inference.gradients import Gradients
 from robustvit.evaluation.inference.passes import Pass, Passes, RedoInFlight, agree
 from robustvit.evaluation.probe.outputs import (
+    OutputProbe,
     check_large_batch,
     is_repeated,
     naming_failures,
@@ -27,17 +28,25 @@ class PreparedModel:
     and `batch_size`.
     """
 
-    def __init__(self, classifier: Classifier, device: torch.device, batch_size: int | None = None):
+    def __init__(
+        self,
+        classifier: Classifier,
+        device: torch.device,
+        batch_size: int | None = None,
+        probe: OutputProbe | None = None,
+    ):
+        """A caller that needs no verdicts may give a quicker `probe`, and skips those checks."""
         self.classifier, self.device = classifier, device
         self.name, self.preprocessing = classifier.name, classifier.preprocessing
-        self.probe = probe_outputs(classifier, device, one_at_a_time=batch_size == 1)
+        self.probe = probe or probe_outputs(classifier, device, one_at_a_time=batch_size == 1)
         self.profile, self.is_random = self.probe.profile, self.probe.is_random
         self.classes = OutputClasses(classifier, self.probe.output.shape[1], device)
         self.passes = Passes(classifier, self.probe, self.classes)
         self.gradients = Gradients(self.passes, self.classes)
         size = batch_size or self.passes.kind(device).fitting_batch(self.profile)
         self.batch_size = BatchSize(size, is_fixed=batch_size is not None)
-        check_large_batch(classifier, self.probe, size)
+        if probe is None:
+            check_large_batch(classifier, self.probe, size)
         self.forward_passes = self.backward_passes = 0
 
     def __call__(self, x: Tensor, chosen: Pass | None = None, compiled: bool = False) -> Tensor:

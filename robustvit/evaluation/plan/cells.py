@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from fractions import Fraction
 from itertools import product
 from pathlib import Path
@@ -31,6 +31,8 @@ class Cell:
     surrogate: str | None = None
     # The figure is plain top-1 on the image that the attack returns.
     shows_top1: bool = False
+    # The ids of the suite's own cells that `--eps` has replaced with this one.
+    former_ids: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def runs_to_the_end(self) -> bool:
@@ -51,12 +53,14 @@ class Suite:
         """With a transfer cell for each surrogate. `only` has patterns for the ids to keep."""
         cells = [*self.direct]
         for name, cell in product(surrogates, self.transfer):
-            cells.append(replace(cell, id=f"{name}/{cell.id}", surrogate=name))
-        ids = [CLEAN, *(cell.id for cell in cells)]
-        for pattern in only:
-            if not matching(ids, [pattern]):
+            new, *former = (f"{name}/{each}" for each in (cell.id, *cell.former_ids))
+            cells.append(replace(cell, id=new, surrogate=name, former_ids=tuple(former)))
+        ids, wanted = [CLEAN, *(cell.id for cell in cells)], set()
+        for pattern in only or ["*"]:
+            found = matching(ids, [pattern])
+            if not (found := found or [c.id for c in cells if matching(c.former_ids, [pattern])]):
                 raise RobustvitError(f"--only {pattern} matches none of {some_of(ids, 30)}")
-        wanted = set(matching(ids, only or ["*"]))
+            wanted.update(found)
         return [cell for cell in cells if cell.id in wanted]
 
 
@@ -88,10 +92,12 @@ def _cells(paths: list[Path], files: list[SuiteFile], key: str, eps: list[Any]) 
         figure = file.transfer_figure if key == "transfer" else file.whitebox_figure
         for number, entry in enumerate(getattr(file, key), 1):
             place = f"{path}: {key}, entry {number}"
-            for cell in _expanded(entry, eps, place):
+            own = list(_expanded(entry, [], place))
+            for cell, others in _expanded(entry, eps, place) if eps else own:
+                former = tuple(old.id for old, theirs in own if theirs == others) if eps else ()
                 # Any other attack returns a success if it has found one, so both figures agree.
                 differs = key == "transfer" or cell.attack.returns_last
-                cell = replace(cell, shows_top1=figure == "top1" and differs)
+                cell = replace(cell, shows_top1=figure == "top1" and differs, former_ids=former)
                 if cell.id == CLEAN or cells.setdefault(cell.id, cell) != cell:
                     raise RobustvitError(
                         f"{place}: another cell is already called {cell.id}; set id"
@@ -103,8 +109,8 @@ def _cells(paths: list[Path], files: list[SuiteFile], key: str, eps: list[Any]) 
     return tuple(cells.values())
 
 
-def _expanded(entry: dict[str, Any], eps: list[Any], place: str) -> Iterator[Cell]:
-    """One cell for each combination of the values that the entry lists."""
+def _expanded(entry: dict[str, Any], eps: list[Any], place: str) -> Iterator[tuple[Cell, dict]]:
+    """A cell for each combination of the entry's values, with those values apart from `eps`."""
     values = dict(entry)
     if "attack" not in values:
         raise RobustvitError(f"{place}: the key attack is missing; it has {some_of(values, 8)}")
@@ -128,7 +134,8 @@ def _expanded(entry: dict[str, Any], eps: list[Any], place: str) -> Iterator[Cel
         attack = make_attack(name, chosen, place)
         if step := _step_for_new_budget(attack, entry, place):
             attack = make_attack(name, chosen | step, place)
-        yield Cell(_filled(template, chosen | asdict(attack), attack.norm, place), attack)
+        cell_id = _filled(template, chosen | asdict(attack), attack.norm, place)
+        yield Cell(cell_id, attack), chosen | {"eps": None}
 
 
 def _filled(template: str, values: dict[str, Any], norm: str, place: str) -> str:

@@ -12,7 +12,7 @@ from robustvit.analysis.statistics import interval
 from robustvit.config.preprocessing import MAX_SMALL_IMAGE_SIDE, Preprocessing
 from robustvit.data.checking import usual_shape
 from robustvit.data.image_set import ImageSet
-from robustvit.data.labels.classes import class_order, imagenet_classes, is_placeholder
+from robustvit.data.labels.classes import class_order, is_imagenet, is_placeholder
 from robustvit.data.stream import chunks
 from robustvit.errors import RobustvitError
 from robustvit.evaluation.inference.prepared_model import PreparedModel
@@ -33,7 +33,7 @@ MNIST = ((0.1307,), (0.3081,))
 FOR_ANY_IMAGES = (((0.0,), (1.0,)), ((0.5,), (1.0,)), ((0.5,), (0.5,)), ((0.0,), (1 / 255,)))
 # For an image that is unreadable, or whose outputs are not finite.
 NO_CLASS = -1
-MODEL_LIBRARIES = ("timm.models.", "torchvision.models.")
+MODEL_LIBRARIES = ("timm.models.", "torchvision.models.", "transformers.models.")
 
 
 def check_assumptions(
@@ -185,8 +185,9 @@ def _lacks_its_normalisation(model: PreparedModel) -> bool:
     classifier = model.classifier
     is_from_library = type(classifier.network).__module__.startswith(MODEL_LIBRARIES)
     is_bare = classifier.is_plain_module and is_from_library and not model.profile.normalises
-    is_imagenet = model.classes.all_names == imagenet_classes()
-    return is_bare and is_imagenet and classifier.origin("std") == "assumed"
+    return (
+        is_bare and is_imagenet(model.classes.all_names) and classifier.origin("std") == "assumed"
+    )
 
 
 def _advice(better: Preprocessing, classifier: Classifier) -> str:

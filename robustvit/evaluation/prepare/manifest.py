@@ -129,7 +129,7 @@ def _describe_model(model: PreparedModel, images: ImageSet, gradients: bool) -> 
         kept=kept,
         output_of=dict(zip(images.labels, labels, strict=True)) if images.labelled else {"": None},
         labels=digest(labels, kept) if kept else digest(labels),
-        class_names={str(at): readable_name(classes.names[at]) for at in sorted(set(labels))},
+        class_names={str(at): readable_name(name) for at, name in enumerate(classes.names)},
         probe={
             "draws": model.probe.draws,
             "fresh_draws": FRESH_DRAWS if model.is_random else 0,

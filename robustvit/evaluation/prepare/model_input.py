@@ -24,6 +24,8 @@ def fitted_to_images(
     ImageNet's, and so do small pictures for an ImageNet model. A surrogate is offered the shape
     of its `target` first.
     """
+    if model.is_plain_module and not model.classes:
+        model.adapter.classes = _class_count(images)
     if not model.is_plain_module or model.origin("size", "channels") != "assumed":
         return model
     channels, *size = (target.channels, *target.size) if target else usual_shape(images)
@@ -45,6 +47,16 @@ def fitted_to_images(
     if is_small and not is_prepared and outputs == len(imagenet_classes()):
         return next((c for c, _ in working if c.preprocessing.size == default.size), first)
     return first
+
+
+def _class_count(images: ImageSet) -> int | None:
+    """How many classes a model that returns bare labels has, as far as the data shows it."""
+    if not images.labelled:
+        return None
+    if set(images.classes) <= set(imagenet_classes()):
+        return len(imagenet_classes())
+    numbers = [int(name) for name in images.classes if name.isdecimal()]
+    return max(len(images.classes), max(numbers, default=0) + 1 - (images.label_base or 0), 2)
 
 
 def _outputs(model: Classifier) -> int:

@@ -10,6 +10,7 @@ import torch
 from robustvit.config.options import EvaluationOptions
 from robustvit.data.image_set import ImageSet
 from robustvit.evaluation.inference.prepared_model import PreparedModel
+from robustvit.evaluation.prepare.background import settle_background
 from robustvit.evaluation.prepare.descriptions import input_text
 from robustvit.evaluation.prepare.images import Selection
 from robustvit.evaluation.prepare.model_input import fitted_to_images
@@ -56,9 +57,10 @@ def as_target(
 def prepared(
     classifier: Classifier, selection: Selection, device: torch.device, options: EvaluationOptions
 ) -> Iterator[PreparedModel]:
-    """OutputProbe the classifier and print its settings. Afterwards it is as it was."""
+    """Probe the classifier and print its settings. Afterwards it is as it was."""
     with eval_mode(classifier, device):
         model = PreparedModel(classifier, device, options.compute.batch_size)
+        settle_background(model, selection.images)
         if options.restrict_classes:
             model.classes.restrict_to(selection.available)
         log.info(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from robustvit.config.options import EvaluationOptions
 from robustvit.config.preprocessing import MAX_SMALL_IMAGE_SIDE
-from robustvit.data.labels.classes import imagenet_classes
+from robustvit.data.labels.classes import is_imagenet
 from robustvit.errors import RobustvitError
 from robustvit.evaluation.inference.prepared_model import PreparedModel
 from robustvit.evaluation.plan.cells import Cell, Suite
@@ -42,8 +42,8 @@ def choose_surrogates(
     if not suite.transfer:
         return suite.cells((), options.attacks.only), []
     target = targets[0]
-    is_imagenet = target.classes.all_names == imagenet_classes()
-    is_small = max(target.preprocessing.size) <= MAX_SMALL_IMAGE_SIDE and not is_imagenet
+    knows_imagenet = is_imagenet(target.classes.all_names)
+    is_small = max(target.preprocessing.size) <= MAX_SMALL_IMAGE_SIDE and not knows_imagenet
     defaults = [SMALL_SUBSTITUTES.get(n, n) if is_small else n for n in suite.settings.surrogates]
     if not (wanted := options.attacks.surrogates or defaults):
         raise RobustvitError(f"{suite.name} has transfer cells; name a model with --surrogate")
@@ -56,7 +56,7 @@ def choose_surrogates(
     cells = suite.cells([*by_name, ENSEMBLE] if has_ensemble else [*by_name], options.attacks.only)
     used = list(dict.fromkeys(cell.surrogate for cell in cells if cell.surrogate))
     needs_all = has_ensemble and ENSEMBLE in used
-    if used and any(set(other.classes.names) != set(target.classes.names) for other in targets):
+    if used and any(_tasks_differ(other, target) for other in targets):
         raise RobustvitError(
             "targets with different classes cannot share surrogates; run them apart"
         )
@@ -65,7 +65,7 @@ def choose_surrogates(
     for name in by_name if needs_all else used:
         if model := by_name[name]:
             model = fitted_to_images(model, selection.images, target.preprocessing)
-        elif (backbone := None if name in SMALL_NETWORKS else _download(name)) and is_imagenet:
+        elif (backbone := None if name in SMALL_NETWORKS else _download(name)) and knows_imagenet:
             model = backbone.variant(suite.settings.surrogate_preprocessing)
         else:
             model = fit_surrogate(name, backbone, target, selection.source, options)
@@ -76,6 +76,10 @@ def choose_surrogates(
         surrogates.append(model)
     ensemble = [ensemble_of(surrogates, target.preprocessing)] if needs_all else []
     return cells, [model for model in surrogates if model.name in used] + ensemble
+
+
+def _tasks_differ(one: PreparedModel, other: PreparedModel) -> bool:
+    return bool((set(one.classes.names) ^ set(other.classes.names)) - {"background"})
 
 
 def _is_backbone(model: ModelSpec) -> bool:

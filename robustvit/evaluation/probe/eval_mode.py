@@ -1,6 +1,6 @@
 """Use the caller's model in evaluation mode, and give it back as it was."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import torch
@@ -11,6 +11,8 @@ from robustvit.models.classifier import Classifier, device_of
 from robustvit.models.shortcuts import is_library_model
 from robustvit.utils.devices import private_generators
 from robustvit.utils.user_code import reachable
+
+OTHER_FLOATS = (torch.float16, torch.bfloat16, torch.float64)
 
 
 @contextmanager
@@ -39,7 +41,7 @@ def eval_mode(
         if not is_library_model(model.network):
             # A hook shows whatever is called, except through its `forward` directly.
             for part in reachable([model.network]):
-                if isinstance(part, nn.Module) and part.training:
+                if isinstance(part, nn.Module) and getattr(part, "training", False):
                     take_in(part, None)
             shape = (1, model.preprocessing.channels, *model.preprocessing.size)
             with (
@@ -54,22 +56,65 @@ def eval_mode(
 
 @contextmanager
 def _frozen(module: nn.Module, device: torch.device | None, keep_counters: bool) -> Iterator[None]:
-    modes = [(part, part.training) for part in module.modules()]
-    trainable = [weight for weight in module.parameters() if weight.requires_grad]
     home = device_of(module)
     # The libraries' own layers change nothing in evaluation mode.
     snapshot = Snapshot([] if is_library_model(module) else [module])
     has_ended_well = False
     try:
-        module.eval().requires_grad_(False).to(device or home)
-        yield
+        with evaluating(module):
+            module.to(device or home)
+            yield
         has_ended_well = True
     finally:
         module.to(home)
         # A number or a list alone may be the caller's own record of the passes.
         if snapshot.changed(tensors_only=has_ended_well and keep_counters):
             snapshot.restore()
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[list[nn.Module]]:
+    """In evaluation mode, without gradients for its weights, and with all of them in fp32.
+
+    It yields its parts. It copies nothing, so it is cheap enough for every step of a training loop.
+    """
+    parts = list(module.modules())
+    # A frozen TorchScript module has no mode.
+    modes = [(part, part.training) for part in parts if hasattr(part, "training")]
+    holders = (holder for part in parts for holder in (part._parameters, part._buffers))
+    tensors = [tensor for holder in holders for tensor in holder.values() if tensor is not None]
+    trainable = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
+    # Half precision would round the scores that attacks compare, and flush small gradients.
+    others = [(tensor, tensor.data) for tensor in tensors if tensor.dtype in OTHER_FLOATS]
+    try:
+        if all(map(_has_plain_mode, parts)):
+            _set_modes((part, False) for part in parts)
+        else:
+            with suppress(NotImplementedError):  # torch.export has fixed the mode
+                module.eval()
         for weight in trainable:
-            weight.requires_grad_(True)
-        for part, training in modes:
+            weight.requires_grad = False
+        for tensor, values in others:
+            tensor.data = values.float()
+        yield parts
+    finally:
+        for tensor, values in others:
+            tensor.data = values
+        for weight in trainable:
+            weight.requires_grad = True
+        _set_modes(modes)
+
+
+def _has_plain_mode(part: nn.Module) -> bool:
+    """Whether `eval()` would do nothing but set its flag."""
+    kind, own = type(part), vars(part)
+    is_inherited = kind.train is nn.Module.train and kind.eval is nn.Module.eval
+    return is_inherited and "training" in own and "train" not in own
+
+
+def _set_modes(modes: Iterable[tuple[nn.Module, bool]]) -> None:
+    for part, training in modes:
+        if "training" in vars(part):  # ten times as fast as nn.Module's own assignment
+            vars(part)["training"] = training
+        else:
             part.training = training

@@ -7,7 +7,7 @@ import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from robustvit.backends.profile import Profile, profiling
 from robustvit.errors import RobustvitError, first_line, some_of
 from robustvit.evaluation.probe.snapshot import Snapshot
 from robustvit.models.classifier import Classifier
+from robustvit.models.outputs import UnusableOutput
 from robustvit.utils.devices import is_out_of_memory, private_generators
 from robustvit.utils.user_code import reachable
 
@@ -36,6 +37,8 @@ def naming_failures(model: Classifier, x: Tensor, hint: str = "") -> Iterator[No
     """Turn whatever the model raises on `x` into one line that names it."""
     try:
         yield
+    except UnusableOutput as error:
+        raise ModelFailed(f"{model.name} {error}") from error
     except Exception as error:  # the model is the user's code
         if is_out_of_memory(error):
             raise
@@ -80,11 +83,8 @@ def seeded_pass(model: Classifier, x: Tensor, seed: int = 0, hint: str = SHAPE_H
     """The outputs under fixed draws. They must be one row for each image."""
     with naming_failures(model, x, hint), private_generators(seed, x.device):
         output = model(x)
-    if not isinstance(output, Tensor) or output.ndim != 2 or output.shape[1] < 2:
-        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-        is_squeezed = isinstance(output, Tensor) and output.ndim == len(x) == 1
-        why = ", for one image; a squeeze() drops that axis" if is_squeezed else ""
-        raise ModelFailed(f"{model.name} must return images×classes logits, not {found}{why}")
+    if output.ndim != 2:
+        raise ModelFailed(f"{model.name} must return images×classes logits, not {(*output.shape,)}")
     if len(output) != len(x):
         shape = "×".join(map(str, x.shape))
         raise ModelFailed(f"{model.name} gives {len(output)} rows for {shape} input{hint}")
@@ -99,15 +99,31 @@ def as_logits(output: Tensor) -> Tensor:
     return output - output.mean(1, keepdim=True)
 
 
+def without_activation(output: Tensor, activation: str | None) -> Tensor:
+    """The logits behind a final sigmoid or softmax, up to a shift that no loss notices."""
+    if activation is None:
+        return output
+    odds = output / (1 - output).clamp(min=1e-8) if activation == "sigmoid" else output
+    return odds.clamp(min=1e-37).log()
+
+
+@torch.no_grad()
+def quick_probe(model: Classifier, device: torch.device) -> OutputProbe:
+    """One pass, which takes the model to be deterministic and to treat each image alone."""
+    image = fixed_images(model, device)[0]
+    with profiling(model.network, image) as profile:
+        output = seeded_pass(model, image)
+    return OutputProbe(image, output, profile, _final_activation(model, image, output), 1, True)
+
+
 @torch.no_grad()
 def probe_outputs(
     model: Classifier, device: torch.device, one_at_a_time: bool = False
 ) -> OutputProbe:
     """`model` is in `eval_mode`. With `one_at_a_time`, it may fail on a larger batch."""
     _refuse_batch_statistics(model)
-    image, pale, dark = fixed_images(model, device)
-    with profiling(model.network, image) as profile:
-        output = seeded_pass(model, image)
+    first, (image, pale, dark) = quick_probe(model, device), fixed_images(model, device)
+    output, profile = first.output, first.profile
 
     def beside(other: Tensor) -> Tensor:
         hint = "; if it takes one image at a time, give --batch-size 1"
@@ -120,7 +136,7 @@ def probe_outputs(
 
     pair = beside(image)
     if profile.is_library_model and not _logits_differ(pair[1:], output, MAX_CHANGE_BY_NEIGHBOURS):
-        return OutputProbe(image, output, profile, _final_activation(model, image, output), 1, True)
+        return first
 
     is_repeatable = is_repeated(seeded_pass(model, image), output)
     if not is_repeatable:
@@ -137,9 +153,7 @@ def probe_outputs(
         raise _depends_on_batch(model)
     draws = 1 if is_steady else DRAWS_OF_A_RANDOM_MODEL
     profile.activation_bytes *= draws
-    return OutputProbe(
-        image, output, profile, _final_activation(model, image, output), draws, is_repeatable
-    )
+    return replace(first, draws=draws, is_repeatable=is_repeatable)
 
 
 @torch.no_grad()

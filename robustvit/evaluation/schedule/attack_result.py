@@ -17,6 +17,8 @@ class AttackResult:
     row: Tensor
     image: Tensor
     fooled: Tensor
+    # The class that the model gave an image that fooled it.
+    predicted: Tensor
     # The step at which the attack ended.
     step: Tensor
     passes: Tensor
@@ -30,7 +32,7 @@ class AttackResult:
     def of(cls, row: Tensor, image: Tensor, **known: Tensor) -> "AttackResult":
         """With zeros for all that is not `known`."""
         zeros = torch.zeros_like(row)
-        blank = dict.fromkeys(("step", "passes", "fault", "means"), zeros)
+        blank = dict.fromkeys(("predicted", "step", "passes", "fault", "means"), zeros)
         return cls(row, image, **(blank | {"fooled": zeros.bool(), "peak": zeros.float()} | known))
 
     def __len__(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from robustvit.attacks.base import NO_GRADIENT, State, Stepper
+from robustvit.attacks.base import NOT_COMPUTED, State, Stepper
 from robustvit.attacks.losses import margin
 from robustvit.attacks.multi_round import PLAIN, Route
 from robustvit.evaluation.inference.prepared_model import PreparedModel
@@ -144,7 +144,7 @@ class Scheduler:
         if not self.backend.has_fixed_shapes and state["finished"].all():
             return state
         gradient = (
-            self.model.gradient(loss, x, ~state["finished"]) if with_gradient else NO_GRADIENT
+            self.model.gradient(loss, x, ~state["finished"]) if with_gradient else NOT_COMPUTED
         )
         if self.route != PLAIN and with_gradient and not self.backend.is_reduced:
             gradient = gradient.nan_to_num(0)  # an adaptive attack follows what is left of it

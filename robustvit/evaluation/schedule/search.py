@@ -42,7 +42,8 @@ def search(attack: Attack, batch: CleanBatch, to_the_end: bool = False) -> Itera
     if skipped.any():
         row = batch.chosen[skipped]
         bad_output = ~is_usable(batch.logits[row]) * BAD_OUTPUT
-        yield AttackResult.of(row, batch.clean[row], fooled=~batch.correct[row], fault=bad_output)
+        verdict = {"fooled": ~batch.correct[row], "predicted": batch.logits[row].argmax(1)}
+        yield AttackResult.of(row, batch.clean[row], fault=bad_output, **verdict)
 
     # Images without a gradient go on to the fallback attack. On a model that is known to mask its
     # gradient, the run has a cell of that attack instead.

@@ -23,7 +23,7 @@ from robustvit.evaluation.verify.predictions import is_usable
 from robustvit.evaluation.verify.rounding import is_sampled, lead, with_comparison
 
 # All that `retire` reads, beside the point itself.
-RETIRED = ("row", "clean", "fooled", "step", "passes", "fault", "had_gradient")
+RETIRED = ("row", "clean", "fooled", "predicted", "step", "passes", "fault", "had_gradient")
 # The entries on which verdicts rest. An attack may read them, and never write them.
 RESERVED = frozenset(
     {*RETIRED, "label", "key", "step", "finished", "unsure", "kept", "peak", "peak_point", "offset"}
@@ -77,7 +77,7 @@ class Transitions:
             "label": batch.label[chosen],
             "key": batch.key[chosen] ^ key_of(self.attack.stream),
             "steps": zeros + self.attack.total_steps,
-            **dict.fromkeys(("step", "passes", "fault"), zeros),
+            **dict.fromkeys(("predicted", "step", "passes", "fault"), zeros),
             **dict.fromkeys(("fooled", "finished", "unsure", "had_gradient"), zeros.bool()),
         }
         state |= self._own_entries(state, self.attack.init(state, logits))
@@ -139,7 +139,8 @@ class Transitions:
         fault = torch.where(is_usable(logits), state["fault"], BAD_OUTPUT)
         if not self.attack.queries_outside_budget:
             fault = torch.where(allowed, fault, OUT_OF_BOUNDS)
-        wrong = (logits.argmax(1) != state["label"]) & (fault == 0) & allowed
+        top = logits.argmax(1)
+        wrong = (top != state["label"]) & (fault == 0) & allowed
         fooled = state["fooled"] | wrong
         finished = state["finished"] | (fault > 0) | (state["step"] >= state["steps"])
         if self.stops_early:
@@ -148,8 +149,9 @@ class Transitions:
             finished = finished | self.attack.is_satisfied(logits, state)
         changes = {"fault": fault, "fooled": fooled, "finished": finished}
         if self.keeps_successes:
-            changes["kept"] = select(wrong & self.attack.improves(state), state["x"], state["kept"])
-        return state | changes
+            wrong = wrong & self.attack.improves(state)
+            changes["kept"] = select(wrong, state["x"], state["kept"])
+        return state | changes | {"predicted": torch.where(wrong, top, state["predicted"])}
 
     def move(self, state: State, loss: Tensor, gradient: Tensor) -> State:
         """Step the unfinished rows. A finished row keeps its point and its count of steps."""
@@ -190,9 +192,8 @@ class Transitions:
         if self.attack.uses_gradient:
             never_moved = ~state["had_gradient"] & ~fooled & (fault == 0) & (step > 0)
             fault = torch.where(never_moved, ZERO_GRADIENT, fault)
-        known = {
-            name: state[name] for name in ("fooled", "step", "passes", "peak") if name in state
-        }
+        names = state.keys() & {"fooled", "predicted", "step", "passes", "peak"}
+        known = {name: state[name] for name in names}
         return AttackResult.of(state["row"], image, fault=fault, **known)
 
 

@@ -77,7 +77,8 @@ def run_whole_batch(attack: WholeBatch, batch: CleanBatch, to_the_end: bool) -> 
         image = attack.perturb(adapter, clean.clone(), label.clone(), key).detach()
     logits, allowed = model.logits(image), attack.allows(image, clean)
     fault = torch.where(allowed, ~is_usable(logits) * BAD_OUTPUT, OUT_OF_BOUNDS)
-    fooled = (logits.argmax(1) != label) & (fault == 0)
+    top = logits.argmax(1)
+    fooled = (top != label) & (fault == 0)
     fault = torch.where(fooled | (fault > 0), fault, adapter.gradient_fault())
     # It does not say which image took which pass, so each gets the batch's mean.
     passes = torch.full_like(row, (model.forward_passes - before) // len(row))
@@ -85,4 +86,4 @@ def run_whole_batch(attack: WholeBatch, batch: CleanBatch, to_the_end: bool) -> 
     image = torch.where(per_image(keeps), image, clean)
     # One draw is no verdict on a random model. Its point is scored afresh in the end.
     fooled &= not model.is_random
-    return AttackResult.of(row, image, fooled=fooled, passes=passes, fault=fault)
+    return AttackResult.of(row, image, fooled=fooled, predicted=top, passes=passes, fault=fault)

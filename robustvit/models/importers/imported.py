@@ -14,12 +14,15 @@ from robustvit.config.options import ModelSettings
 from robustvit.config.preprocessing import PREPROCESSING_KEYS, Preprocessing
 from robustvit.data.labels.classes import Framework, class_names, classes_for
 from robustvit.errors import RobustvitError, some_of
+from robustvit.models import torchvision_models
 from robustvit.models.architectures import OPTIONS, Architecture, timm_preprocessing
 from robustvit.models.checkpoint import Checkpoint
 from robustvit.models.classifier import Classifier, with_origin
 from robustvit.models.importers.layouts import Stored, find_network
 from robustvit.models.importers.recognition import (
+    fits,
     fitting_architectures,
+    fitting_in_torchvision,
     hides_its_design,
     shaped_like,
     spelt_for,
@@ -84,7 +87,7 @@ def _single(content: Mapping[str, Any], path: Path, settings: ModelSettings) -> 
         )
     architecture.options.update(saved.model_options)
     preprocessing = _preprocessing(architecture, known, path)
-    outputs = architecture.options["num_classes"]
+    outputs = max(architecture.options["num_classes"], 2)  # one logit stands for two classes
     classes, classes_origin = _classes(settings.get("classes"), saved, outputs, path)
 
     # A ViT's positions show its input size.
@@ -154,12 +157,18 @@ def _architecture_name(
     """timm's name. Tensors alone give only an assumption, and only where they show the design."""
     if given:
         return Fact(timm_name(given), "stated")
+    # torchvision's script uses torchvision's names, and timm has some of them for other tensors.
+    theirs = f"{torchvision_models.PREFIX}{saved.arch or saved.unknown_arch}"
+    is_timms = saved.arch and (saved.framework != "torchvision" or _fits(saved.arch, weights, size))
+    if not is_timms and theirs in torchvision_models.names() and _fits(theirs, weights, size):
+        return Fact(theirs, "read")
     if saved.arch:
         return Fact(saved.arch, "read")
-    if not (names := fitting_architectures(weights, size)):
+    if not (names := fitting_architectures(weights, size) or fitting_in_torchvision(weights)):
         raise RobustvitError(
-            f"the tensors of {path} ({some_of(weights, 3)}) fit none of timm's architectures. "
-            "With --arch, the ones that differ are named; package.module:function loads any model"
+            f"the tensors of {path} ({some_of(weights, 3)}) fit no architecture of timm or "
+            "torchvision. With --arch, the ones that differ are named; "
+            "package.module:function loads any model"
         )
     # DeiT and ViT have the same tensors, and different normalisations.
     deits = [name for name in names if name.startswith("deit") and saved.is_deit]
@@ -177,8 +186,16 @@ def _architecture_name(
     )
 
 
+def _fits(name: str, weights: Weights, size: tuple[int, ...] | None) -> bool:
+    architecture = shaped_like(name, weights, size)
+    return fits(architecture, spelt_for(architecture, weights))
+
+
 def _preprocessing(architecture: Architecture, known: dict[str, Any], path: Path) -> Preprocessing:
-    usual, options = timm_preprocessing(architecture.name), architecture.options
+    published = (
+        torchvision_models.preprocessing if architecture.is_torchvisions else timm_preprocessing
+    )
+    usual, options = published(architecture.name), architecture.options
     if options["in_chans"] != usual.channels and not known.keys() >= {"mean", "std"}:
         raise RobustvitError(
             f"timm's normalisation does not fit the one channel of {path}; give --mean and --std"

@@ -16,6 +16,15 @@ from robustvit.models.weights import Weights, under
 
 USUAL_KEYS = ("model", "state_dict", "model_state_dict", "net", "current_model_state")
 MAX_NESTING = 3
+MMPRETRAIN_VIT = {
+    r"^backbone\.ln1": "norm",
+    r"^backbone\.layers": "blocks",
+    r"^backbone\.|^head\.layers\.": "",
+    r"\.projection\.": ".proj.",
+    r"\.ln(\d)": r".norm\1",
+    r"ffn\.layers\.0\.0": "mlp.fc1",
+    r"ffn\.layers\.1": "mlp.fc2",
+}
 # torch.compile, FSDP and activation checkpointing can wrap any block.
 WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 AVERAGED = re.compile(r"(?<![a-zA-Z])(ema|EMA|swa|averaged)|Ema")
@@ -94,7 +103,7 @@ def _networks(content: Mapping[str, Any]) -> Iterator[Stored]:
     for keys, tensors in _state_dicts(content, ()):
         # Lightning's WeightAveraging puts the average where the plain weights usually are.
         is_swapped = keys == ("state_dict",) and "current_model_state" in content
-        tensors, normalisations = split_off_normalisations(tensors)
+        tensors, normalisations = split_off_normalisations(_from_mmpretrain(tensors))
         roots = _roots(tensors)
         beside = tuple(name for name in tensors if not name.startswith(tuple(roots)))
         for root in roots:
@@ -128,6 +137,21 @@ def _roots(tensors: Weights) -> list[str]:
             roots.append(prefix)
     # With one of those layers missing, loading will name it.
     return roots or ["module." if all(name.startswith("module.") for name in tensors) else ""]
+
+
+def _from_mmpretrain(tensors: Weights) -> Weights:
+    """It keeps a ResNet or a ViT as a backbone and a head, and renames a ViT's parts."""
+    if "head.fc.weight" in tensors and "backbone.layer1.0.conv1.weight" in tensors:
+        names = {r"^backbone\.|^head\.(?=fc)": ""}
+    elif (
+        "backbone.patch_embed.projection.weight" in tensors and "head.layers.head.weight" in tensors
+    ):
+        names = MMPRETRAIN_VIT
+    else:
+        return tensors
+    for old, new in names.items():
+        tensors = {re.sub(old, new, key): value for key, value in tensors.items()}
+    return tensors
 
 
 def _with_timms_names(weights: Weights) -> Weights:

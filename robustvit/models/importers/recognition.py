@@ -1,6 +1,7 @@
 """Which of timm's architectures a set of tensors fits, and what they say about its shape."""
 
 import math
+import os
 import re
 import warnings
 from contextlib import suppress
@@ -11,9 +12,11 @@ import timm
 import torch
 from torch import Tensor, nn
 
+from robustvit.data.image_set import natural_order
 from robustvit.errors import RobustvitError
+from robustvit.models import torchvision_models
 from robustvit.models.architectures import Architecture
-from robustvit.models.weights import Weights, misfits
+from robustvit.models.weights import Weights, misfits, under
 
 # Some constructors make a parameter and then replace it.
 MAX_STRAY_PARAMETERS = 4
@@ -34,6 +37,13 @@ def shaped_like(name: str, weights: Weights, size: tuple[int, ...] | None) -> Ar
     """`name` with the channels, outputs and, for a ViT, input size that the tensors have."""
     first, last = first_and_last_layers().get(name.split(".")[0], ("", ""))
     architecture = Architecture(name, {"num_classes": 1000, "in_chans": 3})
+    if architecture.is_torchvisions:
+        heads = [
+            key
+            for key in weights
+            if re.search(r"\b(fc|classifier|heads?)\b.*weight$", key) and "ux" not in key
+        ]
+        last = max(heads, key=lambda key: (weights[key].ndim > 1, natural_order(key)), default="")
     if first in weights and weights[first].ndim == 4 and weights[first].shape[1] == 1:
         architecture.options["in_chans"] = 1
     if last in weights and weights[last].ndim:
@@ -54,10 +64,28 @@ def _square_input(weights: Weights) -> tuple[int, int] | None:
 
 
 def spelt_for(architecture: Architecture, weights: Weights) -> Weights:
-    """DeiT III's authors call LayerScale's weights gamma_1 and gamma_2, as timm does elsewhere."""
+    """Under its names for them. DeiT III's authors call LayerScale gamma_1 and gamma_2."""
+    if architecture.is_torchvisions:
+        return _as_in_torchvision(weights, architecture.name)
     if architecture.family != "vit":
         return weights
     return {re.sub(r"\.gamma_(\d)$", r".ls\1.gamma", key): value for key, value in weights.items()}
+
+
+def _as_in_torchvision(weights: Weights, name: str) -> Weights:
+    """Without a wrapper's prefix, and with the names that torchvision gives its older files."""
+    shared = os.path.commonprefix(list(weights))  # noqa: RUF071  # these are no paths
+    renamed = {}
+    for key, value in under(weights, shared[: shared.rfind(".") + 1]).items():
+        if not key.startswith(torchvision_models.training_only(name)):
+            key = re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])", r"\1\2", key)
+            renamed[key.replace("mlp.linear_1", "mlp.0").replace("mlp.linear_2", "mlp.3")] = value
+    return renamed
+
+
+def fitting_in_torchvision(weights: Weights) -> list[str]:
+    shaped = (shaped_like(name, weights, None) for name in torchvision_models.names())
+    return [each.name for each in shaped if fits(each, spelt_for(each, weights))]
 
 
 def hides_its_design(weights: Weights) -> bool:

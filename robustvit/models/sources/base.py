@@ -52,7 +52,9 @@ def find_source(given: Any) -> ModelSource:
         if kind.claims(given):
             return kind(given)
     if not isinstance(given, str):
-        problem = f"a model is an nn.Module, a path or a name, not a {type(given).__name__}"
+        problem = (
+            f"a model is an nn.Module, a function, a path or a name, not a {type(given).__name__}"
+        )
         raise RobustvitError(problem)
     if (path := Path(given).expanduser()).is_dir():
         raise RobustvitError(f"{given} is a folder; name the checkpoint inside it")

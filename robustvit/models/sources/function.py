@@ -1,5 +1,6 @@
-"""`package.module:function`, for a function that returns an nn.Module."""
+"""`package.module:name`, for a function that builds a model, or for the model itself."""
 
+import inspect
 import re
 from typing import Any
 
@@ -7,8 +8,7 @@ from torch import nn
 
 from robustvit.config.options import ModelSettings
 from robustvit.errors import RobustvitError
-from robustvit.models.sources.base import SOURCES, Loaded, ModelSource
-from robustvit.models.sources.module import from_module
+from robustvit.models.sources.base import SOURCES, Loaded, ModelSource, find_source
 from robustvit.utils.imports import code_hash, import_object, users_code
 
 
@@ -19,7 +19,7 @@ class ModelFunction(ModelSource):
 
     def __init__(self, given: str) -> None:
         super().__init__(given)
-        self._function = import_object(given)
+        self._named = import_object(given)
 
     @classmethod
     def claims(cls, given: Any) -> bool:
@@ -27,11 +27,22 @@ class ModelFunction(ModelSource):
 
     def load(self, settings: ModelSettings) -> Loaded:
         with users_code(self.given):
-            network = self._function()
-        if not isinstance(network, nn.Module):
-            raise RobustvitError(
-                f"{self.given} returned a {type(network).__name__}, not an nn.Module"
-            )
-        found, applying = from_module(network, self.given, "a function")
-        code = code_hash(self.given, [self._function, *map(type, network.modules())])
-        return found.variant(name=self.given, code_hash=code), applying
+            model = self._named() if _builds_a_model(self._named) else self._named
+        if not callable(model):
+            kind = type(model).__name__
+            raise RobustvitError(f"{self.given} returned a {kind}, not an nn.Module or a function")
+        found, applying = find_source(model).load(settings)
+        code = code_hash(self.given, [self._named, *map(type, found.network.modules())])
+        description = found.description.replace("a module in memory", "a function")
+        return found.variant(name=self.given, description=description, code_hash=code), applying
+
+
+def _builds_a_model(named: Any) -> bool:
+    """Otherwise it is the model, and takes images."""
+    if isinstance(named, nn.Module) or not callable(named):
+        return False
+    try:
+        inspect.signature(named).bind()
+    except TypeError:
+        return isinstance(named, type)
+    return True

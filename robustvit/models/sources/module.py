@@ -33,10 +33,13 @@ def from_module(module: nn.Module, name: str, description: str) -> Loaded:
     if isinstance(module, Classifier):
         return module.variant(), set()
     applying = PREPROCESSING_KEYS | {"classes"}
-    found = Classifier(module, Preprocessing(), name=name, description=description)
+    origins = with_origin(applying, "assumed")
+    found = Classifier(
+        module, Preprocessing(), (), name, description, origins=origins, is_plain_module=True
+    )
     # A defence around a checkpoint does not make its training images new.
     inner = [m.training_data for m in module.modules() if isinstance(m, Classifier)]
     if records := list(filter(None, inner)):
         known = reduce(or_, map(KnownImages.seen_in_training, records))
         found.training_data = records[0] | known.as_record()
-    return found.variant(origins=with_origin(applying, "assumed"), is_plain_module=True), applying
+    return found, applying

@@ -4,6 +4,7 @@ import pytest
 from toys import suite_attacks
 
 from robustvit import RobustvitError
+from robustvit.evaluation.plan.cells import read_suites
 
 PAPER = ["whitebox", "blackbox-query", "blackbox-transfer"]
 
@@ -45,3 +46,17 @@ def test_a_budget_past_the_suites_own_stretches_the_step():
     assert steps == pytest.approx([2, 2.5 * 64 / 7])  # in proportion, 7 steps would reach 56
     Path("s.yaml").write_text("cells: [{attack: bim, eps: 8/255, steps: 20, step_size: 1/255}]")
     assert 255 * suite_attacks(["s.yaml"], eps=["32/255"])["bim-32"].step_size == pytest.approx(4)
+
+
+@pytest.mark.parametrize(
+    ("suite", "only", "expected"),
+    [
+        ("whitebox", "pgd7-4", ["pgd7-2", "pgd7-8"]),
+        ("whitebox", "pgd7-8", ["pgd7-8"]),
+        ("blackbox-query", "square-50", ["square-50-2", "square-50-8"]),
+        ("blackbox-transfer", "*/mi", ["s/mi-2", "s/mi-8"]),
+    ],
+)
+def test_only_keeps_matching_under_other_budgets(suite, only, expected):
+    cells = read_suites([suite], ["2/255", "8/255"]).cells(["s"], [only])
+    assert [cell.id for cell in cells] == expected

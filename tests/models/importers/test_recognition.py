@@ -46,7 +46,7 @@ def test_tensors_that_do_not_settle_the_architecture_ask_for_it(deit):
     assert same_logits(robustvit.load("w.pth", arch="deit-tiny"), deit)
     assert robustvit.load("w.pth", arch="vit_tiny_patch16_224").preprocessing.mean == (0.5,) * 3
     torch.save(nn.Sequential(nn.Linear(2, 2)).state_dict(), "w.pth")
-    with pytest.raises(RobustvitError, match=r"fit none.*package\.module:function"):
+    with pytest.raises(RobustvitError, match=r"fit no arch.*package\.module:function"):
         robustvit.load("w.pth")
 
 

@@ -1,0 +1,139 @@
+"""Arrays in `.npy` and `.npz` files, as CIFAR-10-C and MedMNIST are published."""
+
+import re
+import shutil
+import zipfile
+import zlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from robustvit.data.arrays import images_from_arrays
+from robustvit.data.image_files import holds_more_images, is_system_file
+from robustvit.data.image_set import ImageSet, Splits
+from robustvit.data.readers.base import READERS, DataSpec, Reader
+from robustvit.data.splits import split_named_in
+from robustvit.errors import RobustvitError, first_line, some_of
+from robustvit.utils.facts import Fact
+from robustvit.utils.files import atomic_write, cache_folder, digest, file_lock
+
+LABEL_WORDS = re.compile(
+    r"(?<![a-z])(y|ys|labels?|lbls?|targets?|arr_1)(?![a-z])|(?<=[a-z])(?-i:Y|Labels?)$", re.I
+)
+# A larger member of an archive is unpacked into the cache, where it can be memory-mapped.
+MAX_BYTES_IN_MEMORY = 64 << 20
+Opener = Callable[[], np.ndarray]
+
+
+@READERS.register
+class ArrayFiles(Reader):
+    name, label_options = "arrays", ("labels",)
+
+    @classmethod
+    def claims(cls, spec: DataSpec) -> bool:
+        if spec.path and spec.path.is_dir():
+            return bool(_npy_files(spec.path)) and not holds_more_images(spec.path, 0)
+        return bool(
+            spec.path and spec.path.suffix.lower() in (".npy", ".npz") and spec.path.is_file()
+        )
+
+    def splits(self) -> Splits:
+        arrays = self._arrays()
+        labels = {name: arrays.pop(name) for name in list(arrays) if LABEL_WORDS.search(name)}
+        if self.path.suffix.lower() == ".npy":  # the others beside it are not meant
+            arrays = {self.path.stem: partial(_mapped, self.path)}
+            labels.pop(self.path.stem, None)
+        by_split: dict[str, list[str]] = {}
+        for name in arrays:
+            by_split.setdefault(split_named_in(name) or "all", []).append(name)
+        if len(by_split) > 1:
+            by_split.pop("all", None)  # such as the classes' names
+        if not by_split:
+            raise RobustvitError(f"{self.path} has no array of images")
+        if self.spec.labels and len(by_split) > 1:
+            raise RobustvitError(f"{self.path} has several splits, so --labels could belong to any")
+        return {
+            split: partial(self._open, split, {name: arrays[name] for name in names}, labels)
+            for split, names in by_split.items()
+        }
+
+    def _arrays(self) -> dict[str, Opener]:
+        if self.path.suffix.lower() != ".npz" or self.path.is_dir():
+            files = _npy_files(self.path if self.path.is_dir() else self.path.parent)
+            return {path.stem: partial(_mapped, path) for path in files}
+        if not zipfile.is_zipfile(self.path):
+            raise RobustvitError(f"{self.path} is damaged, or was not written by numpy.savez")
+        with zipfile.ZipFile(self.path) as archive:
+            members = [each for each in archive.infolist() if each.filename.endswith(".npy")]
+        return {each.filename[:-4]: partial(_member, self.path, each) for each in members}
+
+    def _open(self, split: str, arrays: dict[str, Opener], labels: dict[str, Opener]) -> ImageSet:
+        opened = {name: opener() for name, opener in arrays.items()}
+        stacks = {name: array for name, array in opened.items() if array.ndim > 2} or opened
+        if len(stacks) > 1:
+            way_on = "point --data at one file" if self.path.is_dir() else "keep one"
+            raise RobustvitError(
+                f"{self.path} has several arrays of images ({some_of(stacks)}); {way_on}"
+            )
+        (pixels,) = stacks.values()
+        own = [name for name in labels if (split_named_in(name) or "all") == split]
+        if not own and split != "all" and self.path.suffix.lower() == ".npy":
+            own = [name for name in labels if not split_named_in(name)]
+        chosen: np.ndarray | None
+        if self.spec.labels:
+            chosen = _mapped(Path(self.spec.labels))
+        elif len(own) > 1:
+            raise RobustvitError(
+                f"{self.path} has several arrays of labels ({some_of(own)}); "
+                "choose one with --labels"
+            )
+        else:
+            chosen = labels[own[0]]() if own else None
+        images = images_from_arrays(
+            str(self.path), pixels, chosen, split, label_base=self.spec.label_base
+        )
+        if own and not self.spec.labels:
+            return images.knowing(Fact(f"labels from {own[0]}", "read"))
+        return images
+
+
+def _npy_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*.[nN][pP][yY]") if not is_system_file(path.name))
+
+
+def _mapped(path: Path) -> np.ndarray:
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except (OSError, ValueError, EOFError) as error:
+        raise _unreadable(path, error) from error
+
+
+def _member(path: Path, member: zipfile.ZipInfo) -> np.ndarray:
+    copy = (
+        cache_folder()
+        / "arrays"
+        / f"{digest(member.filename, member.CRC, member.file_size)[:32]}.npy"
+    )
+    try:
+        with zipfile.ZipFile(path) as archive, archive.open(member) as stream:
+            if member.file_size <= MAX_BYTES_IN_MEMORY:
+                return np.lib.format.read_array(stream, allow_pickle=False)
+            with file_lock(copy):
+                if not copy.is_file() or copy.stat().st_size != member.file_size:
+                    with atomic_write(copy) as unpacked:
+                        shutil.copyfileobj(stream, unpacked)
+    except RobustvitError:
+        raise
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise _unreadable(f"{member.filename} in {path}", error) from error
+    return _mapped(copy)
+
+
+def _unreadable(place: object, error: Exception) -> RobustvitError:
+    if "object" in str(error).lower():
+        return RobustvitError(
+            f"{place} holds pickled objects, which could run code; save plain numbers"
+        )
+    return RobustvitError(f"{place} is no readable .npy array: {first_line(error, 80)}")

@@ -1,0 +1,120 @@
+"""`robustvit.attack`: adversarial versions of a batch of tensors."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from robustvit.attacks.base import Attack, Stepper
+from robustvit.attacks.factory import make_attack
+from robustvit.config.options import Precision
+from robustvit.config.parsing import convert
+from robustvit.errors import RobustvitError
+from robustvit.evaluation.on_tensors.all_steps import all_steps
+from robustvit.evaluation.on_tensors.request import Request
+from robustvit.evaluation.on_tensors.until_fooled import until_fooled
+from robustvit.models.specs import ModelSpec
+
+MODEL_KEYWORDS = ("mean", "std", "classes")
+
+
+def attack(
+    model: ModelSpec,
+    x: Tensor,
+    y: Tensor | None = None,
+    name: str = "pgd",
+    *,
+    seed: int | None = None,
+    precision: Precision = "auto",
+    **parameters: Any,
+) -> Tensor:
+    """Return adversarial versions of the images `x`, with their shape, type and device.
+
+    FGSM, BIM, PGD, MI and their variants take all their steps and return the last point, as
+    adversarial training needs. The other attacks return a misclassified point for each image, or
+    the clean image where they found none. The model runs in evaluation mode, and is left as it was.
+
+    Args:
+        model: A module or function from [0,1] images to logits, or anything that `load` takes.
+        x: N×C×H×W images with values in [0,1].
+        y: Their classes, as indices. By default, the model's own predictions.
+        name: Any attack of a suite, such as "pgd", "pgd-l2", "square", "fast" or "autoattack".
+        seed: Seeds the attack. By default it draws from torch's global generator.
+        precision: "auto" lets a large model search in bf16 on a CPU that has it. "fp32" does not.
+
+    Keyword Args:
+        eps, steps, step_size, ...: The attack's parameters, as in a suite.
+        mean, std: The normalisation that the network expects, if it does not normalise inside.
+        classes: The number of classes of a model that returns bare labels.
+
+    Raises:
+        RobustvitError: If the input is wrong, or the attack cannot work on this model.
+    """
+    settings = {key: parameters.pop(key) for key in MODEL_KEYWORDS if key in parameters}
+    if isinstance(y, str):  # the labels were left out
+        y, name = None, y
+    # A notebook may define a class of its own again.
+    is_lasting = isinstance(name, str) and ":" not in name
+    is_hashable = all(
+        isinstance(value, int | float | str) for value in (precision, *parameters.values())
+    )
+    build = _parsed_once if is_lasting and is_hashable else _parsed
+    chosen = build(name, precision, *parameters.items())
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        model = model.module  # the wrapper would wait for the weights' gradients
+    with torch.inference_mode(False):
+        clean, label = _checked(x, y)
+        if not len(clean):
+            return x.clone()
+        weight = next(model.parameters(), clean) if isinstance(model, nn.Module) else clean
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        key = torch.randint(1 << 62, (len(clean),), generator=generator).to(weight.device)
+        label = None if label is None else label.to(key.device)
+        request = Request(model, settings, clean.to(key.device), label, key, precision)
+        if isinstance(chosen, Stepper) and chosen.returns_last:
+            return _like(all_steps(chosen, request), x)
+        return _like(until_fooled(chosen, request), x)
+
+
+def _parsed(name: str, precision: str, *values: tuple[str, Any]) -> Attack:
+    convert(precision, Precision, "precision")
+    return make_attack(convert(name, str, "name"), dict(values), name)
+
+
+# Checking the values takes a sixth as long as FGSM on a small model.
+_parsed_once = lru_cache(64)(_parsed)
+
+
+def _checked(x: Any, y: Any) -> tuple[Tensor, Tensor | None]:
+    if not (isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point()):
+        found = (
+            f"{x.dtype} of shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+        )
+        raise RobustvitError(f"x must be a float tensor of shape N×C×H×W, not {found}")
+    clean = (x.clone() if x.is_inference() else x.detach()).float()
+    low, high = map(float, clean.aminmax()) if clean.numel() else (0, 1)
+    if not 0 <= low <= high <= 1:
+        raise RobustvitError(
+            f"x runs from {low:.3g} to {high:.3g}, outside the range [0,1]; "
+            "pass images that are not normalised, and give mean= and std="
+        )
+    if y is None:
+        return clean, None
+    label = torch.as_tensor(y)
+    if label.numel() != len(clean) or (label.is_floating_point() and label.frac().any()):
+        raise RobustvitError(
+            f"y must have one class index for each of the {len(clean)} images, "
+            f"not {label.dtype} of shape {tuple(label.shape)}"
+        )
+    return clean, (label.clone() if label.is_inference() else label).flatten().long()
+
+
+def _like(image: Tensor, x: Tensor) -> Tensor:
+    """With the type and device of `x`. Rounding never carries a pixel further from it."""
+    image = image.detach().to(x.device)
+    if x.dtype == image.dtype:
+        return image
+    rounded, clean = image.to(x.dtype), x.detach()
+    overshoots = (rounded.double() - clean.double()).abs() > (image - clean.float()).abs()
+    return torch.where(overshoots, rounded.nextafter(clean), rounded)

@@ -1,0 +1,1 @@
+"""The two ways in which `robustvit.attack` runs an attack."""

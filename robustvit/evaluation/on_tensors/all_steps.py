@@ -1,0 +1,152 @@
+"""Take every step of an attack, at a cost that suits a training loop.
+
+No verdict is needed, so a model is examined only at its first call, and no step waits for the host.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from robustvit.attacks.base import Stepper
+from robustvit.attacks.losses import log_odds
+from robustvit.backends.gradients import input_gradient
+from robustvit.backends.stem import fast_stem, find_stem
+from robustvit.errors import RobustvitError
+from robustvit.evaluation.inference.prepared_model import PreparedModel
+from robustvit.evaluation.on_tensors.request import Request
+from robustvit.evaluation.probe.eval_mode import eval_mode, evaluating
+from robustvit.evaluation.probe.outputs import naming_failures, quick_probe, without_activation
+from robustvit.evaluation.probe.snapshot import Snapshot
+from robustvit.models.classifier import Classifier, resized
+from robustvit.models.outputs import OutputAdapter
+from robustvit.models.shortcuts import Function
+from robustvit.utils.devices import private_generators
+
+# The tuned CPU path packs the weights anew at each call. These many operations repay that.
+MIN_FLOPS_FOR_TUNING, MIN_FLOPS_A_WEIGHT = 1e9, 3500
+# In a smaller batch, calling into Python costs more than a faster stem saves.
+MIN_VALUES_FOR_FAST_STEM = 10_000
+
+
+@dataclass(frozen=True)
+class _Traits:
+    """What one look at a model showed. Training changes none of it, and it holds no network."""
+
+    name: str
+    size: tuple[int, ...]
+    # The mean and std, unless they would change nothing.
+    normalisation: tuple[Tensor, Tensor] | None
+    adapter: OutputAdapter
+    final_activation: str | None
+    classes: int
+    flops: int
+    weights: int
+    # The name of the first convolution, if its gradient can be computed faster.
+    stem: str | None = None
+    # For each precision that was asked for: whether its tuned pass agreed with the reference.
+    tunes: dict[str, bool] = field(default_factory=dict)
+
+    def logits(self, network: nn.Module, x: Tensor) -> Tensor:
+        x = resized(x, self.size)
+        if self.normalisation:
+            x = (x - self.normalisation[0]) / self.normalisation[1]
+        return without_activation(self.adapter(network, x).float(), self.final_activation)
+
+
+# For each model, by the shape and the device of its input, its settings and its parts.
+_known: WeakKeyDictionary[nn.Module, dict[tuple, _Traits]] = WeakKeyDictionary()
+
+
+def all_steps(attack: Stepper, request: Request) -> Tensor:
+    known: dict[tuple, _Traits] = {}
+    case: tuple = ()
+    if isinstance(request.model, nn.Module):
+        with evaluating(request.network) as parts:
+            known = _known.setdefault(request.model, known)
+            case = (request.x.shape[1:], request.x.device, repr(request.settings), *map(id, parts))
+            if traits := known.get(case):
+                return _run(attack, request, request.network, traits, request.classifier)
+    model = request.classifier()
+    with eval_mode(model, request.x.device, keep_counters=False):
+        traits, is_plain = _look_at(model, request.x)
+        known |= {case: traits} if is_plain else {}
+        return _run(attack, request, model.network, traits, lambda: model)
+
+
+def _run(
+    attack: Stepper,
+    request: Request,
+    network: nn.Module,
+    traits: _Traits,
+    classifier: Callable[[], Classifier],
+) -> Tensor:
+    x, y, key = request.x, request.y, request.key
+    request.check_labels(traits.classes, traits.name)
+    logits: Function = partial(traits.logits, network)
+    if y is None:
+        with torch.no_grad():
+            y = logits(x).argmax(1)
+    work = len(x) * attack.total_steps * traits.flops
+    repays = work >= max(MIN_FLOPS_FOR_TUNING, MIN_FLOPS_A_WEIGHT * traits.weights)
+    # A caller's own autocast says how they want the model run.
+    may_tune = x.is_cpu and attack.uses_gradient and not torch.is_autocast_enabled("cpu")
+    if not (repays and may_tune and traits.tunes.get(request.precision, True)):
+        if not (may_tune and traits.stem and x.numel() >= MIN_VALUES_FOR_FAST_STEM):
+            return attack(logits, x, y, key)
+        with fast_stem(network.get_submodule(traits.stem)):
+            return attack(logits, x, y, key)
+    model = classifier()
+    model.adapter = traits.adapter
+    prepared = PreparedModel(model, x.device, probe=quick_probe(model, x.device))
+    request.set_precision(prepared)
+    passes = prepared.passes
+    passes.is_trusted = request.precision in traits.tunes
+    chosen, size = passes.select(True, gradient=True), prepared.slots(True, gradient=True)
+    agrees = chosen is not passes.reference and chosen.backend.precision == passes.precision
+    traits.tunes[request.precision] = agrees
+    logits = partial(prepared, chosen=chosen) if agrees else logits
+    parts = zip(x.split(size), y.split(size), key.split(size), strict=True)
+    return torch.cat([attack(logits, *part) for part in parts])
+
+
+def _look_at(model: Classifier, x: Tensor) -> tuple[_Traits, bool]:
+    """Also whether `evaluating` is enough: it has no hidden parts, and passes change nothing."""
+    probe, settings = quick_probe(model, x.device), model.preprocessing
+    is_normalised = any(settings.mean) or set(settings.std) != {1}
+    traits = _Traits(
+        model.name,
+        settings.size,
+        (model.mean, model.std) if is_normalised else None,
+        model.adapter,
+        probe.final_activation,
+        classes=probe.output.shape[1],
+        flops=probe.profile.flops,
+        weights=sum(weight.numel() for weight in model.parameters()),
+    )
+    snapshot = Snapshot([] if probe.profile.is_library_model else [model.network])
+    logits_of = partial(traits.logits, model.network)
+    with naming_failures(model, x[:2]):
+        logits, gradient = _first_gradient(logits_of, x[:2])
+    # A new network with a head of zeros has no gradient either, and nothing to hide.
+    is_blank = logits.requires_grad and bool((logits == logits[0, 0]).all())
+    if not (gradient.nan_to_num(0).any() or is_blank):  # the attack would return mere noise
+        raise RobustvitError(
+            f'{model.name} gives no gradient for this attack to follow; use "fast" or "square"'
+        )
+    if x.is_cpu and (stem := find_stem(model.network)):
+        with suppress(RuntimeError), fast_stem(model.network.get_submodule(stem)):
+            error = (_first_gradient(logits_of, x[:2])[1] - gradient).norm()
+            traits = replace(traits, stem=stem if error <= 1e-3 * gradient.norm() else None)
+    return traits, not (model.hidden_parts or snapshot.changed())
+
+
+@torch.enable_grad()
+def _first_gradient(logits_of: Function, x: Tensor) -> tuple[Tensor, Tensor]:
+    with private_generators(0, x.device):  # so that a call's draws do not depend on being the first
+        logits = logits_of(x := x.clone().requires_grad_())
+        return logits, input_gradient(log_odds(logits, logits.argmax(1)), x)

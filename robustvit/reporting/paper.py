@@ -1,0 +1,147 @@
+"""The table for a paper: a row for each model, and a column for each attack."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from robustvit.analysis.comparison import is_comparable
+from robustvit.analysis.conclusions import Conclusions
+from robustvit.errors import RobustvitError, some_of, suggestion
+from robustvit.reporting.entries import MISSING, Entry, Footnotes, entry
+from robustvit.reporting.headings import Heading, headings
+from robustvit.threats.base import DEFAULT_NORM, THREATS
+from robustvit.threats.budgets import distance_text, is_unbounded
+from robustvit.utils.patterns import matching
+
+
+@dataclass(frozen=True)
+class Column:
+    heading: Heading
+    # One for each model.
+    entries: list[Entry]
+
+
+@dataclass(frozen=True)
+class PaperTable:
+    models: list[str]
+    columns: list[Column]
+    caption: str
+    footnotes: dict[str, str]
+
+
+def paper_table(
+    conclusions: Conclusions,
+    columns: Sequence[str] = (),
+    models: Mapping[str, str] | None = None,
+    intervals: bool = False,
+    caption: str | None = None,
+) -> PaperTable:
+    """The arguments are those of `Results.table`."""
+    for name in (models or {}).keys() - conclusions.sides.keys():
+        raise RobustvitError(f"the run has no model {name}; {suggestion(name, conclusions.sides)}")
+    models = models or {name: name for name in conclusions.sides}
+    sides, footnotes = [conclusions.sides[name] for name in models], Footnotes(conclusions)
+    filled = [
+        Column(heading, _entries(conclusions, sides, heading.cell, footnotes, intervals))
+        for heading in _chosen(conclusions, columns)
+    ]
+    if caption is None:
+        caption = _caption(conclusions, filled, intervals, sides)
+    return PaperTable(list(models.values()), filled, caption, footnotes.by_letter())
+
+
+def _chosen(conclusions: Conclusions, patterns: Sequence[str]) -> list[Heading]:
+    cells = conclusions.summary.cells
+    known = headings(cells).values()
+    if not patterns:  # an attack without a bound only tests the gradients
+        return [h for h in known if not is_unbounded(cells[h.cell]["norm"], cells[h.cell]["eps"])]
+    chosen = []
+    for pattern in (p.strip() for t in patterns for p in ([t] if t in cells else t.split(","))):
+        found = [h for h in known if h.cell == pattern]
+        found = found or [
+            h for h in known if matching([h.cell.lower(), h.name.lower()], [pattern.lower()])
+        ]
+        if not found:
+            raise RobustvitError(f"--columns {pattern} matches none of {some_of(cells, 30)}")
+        chosen += found
+    return list(dict.fromkeys(chosen))
+
+
+def _entries(
+    conclusions: Conclusions,
+    sides: list[list[str]],
+    cell: str,
+    footnotes: Footnotes,
+    intervals: bool,
+) -> list[Entry]:
+    summary, entries = conclusions.summary, []
+    for targets in sides:
+        found = _over_seeds(conclusions, targets, cell)
+        marks = sorted({mark for target in targets for mark in footnotes.marks(target, cell)})
+        entries.append(
+            replace(found, interval=found.interval if intervals else "", marks=(*marks,))
+        )
+    present = [
+        (each, targets) for each, targets in zip(entries, sides, strict=True) if each.estimate
+    ]
+    if len({each.text for each, _ in present}) < 2 or any(e.text == "unfinished" for e in entries):
+        return entries
+    top = max(present, key=lambda pair: pair[0].estimate or ())[0].text.partition(" ±")[0]
+    is_top = [each.text.partition(" ±")[0] == top for each in entries]
+    leaders = [
+        target for side, leads in zip(sides, is_top, strict=True) if leads for target in side
+    ]
+    # A figure that may be too high, or that faced fewer attacks, is not praised.
+    is_fair = is_comparable(summary, [target for _, side in present for target in side], cell)
+    if not is_fair or any(conclusions.is_doubted(target, cell) for target in leaders):
+        return entries
+    return [replace(each, is_best=leads) for each, leads in zip(entries, is_top, strict=True)]
+
+
+def _over_seeds(conclusions: Conclusions, targets: list[str], cell_id: str) -> Entry:
+    """One target's own entry, or the mean and the standard deviation of several."""
+    summary = conclusions.summary
+    entries = [entry(summary, target, cell_id) for target in targets]
+    values = [each.estimate[0] for each in entries if each.estimate]
+    if len(entries) == 1 or len(values) < len(entries):
+        return next((each for each in entries if not each.estimate), entries[0])
+    if not np.isfinite(values).all():
+        return MISSING
+    mean, spread, cell = (
+        float(np.mean(values)),
+        float(np.std(values, ddof=1)),
+        summary.cells[cell_id],
+    )
+    texts = [
+        distance_text(value, str(cell["norm"])) if cell["figure"] == "distance" else f"{value:.1f}"
+        for value in (mean, spread)
+    ]
+    return Entry(" ± ".join(texts), "", (mean, mean - spread, mean + spread))
+
+
+def _caption(
+    conclusions: Conclusions, columns: list[Column], intervals: bool, sides: list[list[str]]
+) -> str:
+    summary = conclusions.summary
+    cells = [summary.cells[column.heading.cell] for column in columns]
+    what = "Accuracy" if summary.labelled else "Agreement with each model's clean predictions"
+    text = f"{what} (%) on {summary.n:,} images"
+    if any(len(targets) > 1 for targets in sides):
+        text += ", as the mean and standard deviation over seeds"
+    elif intervals:
+        text += ", with 95% intervals"
+    sentences = [text]
+    if any(cell["norm"] == DEFAULT_NORM and cell["eps"] for cell in cells):
+        has_others = any(cell["norm"] != DEFAULT_NORM and cell["eps"] for cell in cells)
+        unless = " unless marked" if has_others else ""
+        sentences.append(f"Budgets are in {THREATS[DEFAULT_NORM].title}{unless}")
+    if any("members" in cell for cell in cells):
+        sentences.append("Worst: images that withstand every attack within the budget")
+    if any(cell["figure"] == "top1" for cell in cells):
+        sentences.append("Attacks that return their last point show plain top-1 on it")
+    if any(target["kept"] for target in summary.manifest["targets"].values()):
+        sentences.append("Only the data's classes compete")
+    if any(each.is_best for column in columns for each in column.entries):
+        sentences.append("The highest is in bold")
+    return ". ".join(sentences) + "."

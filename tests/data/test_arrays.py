@@ -1,0 +1,139 @@
+"""Arrays in memory and in the files that data sets are published as."""
+
+import gzip
+import os
+import pickle
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+from toys import clean, hard_model, held_out_digits, right
+
+import robustvit
+from robustvit.data.source import DataSource
+
+X, Y = held_out_digits(50)
+PIXELS, LABELS, PAIRS = (255 * X[:, 0]).round().byte().numpy(), Y.numpy(), TensorDataset(X, Y)
+
+
+def npy():
+    np.save("fog.npy", PIXELS[..., None])
+    np.save("labels.npy", LABELS.astype(np.uint8))
+    return "fog.npy"
+
+
+def npz(save=np.savez, **arrays):
+    save("d.npz", **arrays)
+    return "d.npz"
+
+
+def idx(pack=bytes, suffix=""):
+    Path("MNIST/raw").mkdir(parents=True)
+    for name, header, values in (
+        ("images-idx3", (2051, 50, 8, 8), PIXELS),
+        ("labels-idx1", (2049, 50), LABELS),
+    ):
+        content = struct.pack(f">{len(header)}i", *header) + values.astype(np.uint8).tobytes()
+        Path(f"MNIST/raw/t10k-{name}-ubyte{suffix}").write_bytes(pack(content))
+    return "MNIST"
+
+
+FORMS = {
+    "tensors": lambda: (X, Y),
+    "bytes": lambda: (PIXELS, LABELS.tolist()),
+    "channels last, labels in a column": lambda: (
+        X.permute(0, 2, 3, 1).double().numpy(),
+        Y[:, None],
+    ),
+    "one-hot": lambda: (X, F.one_hot(Y).float()),
+    "loader": lambda: DataLoader(PAIRS, 16, shuffle=True),
+    "loader with its own collation": lambda: DataLoader(
+        range(50), 16, collate_fn=lambda at: (X[at], Y[at])
+    ),
+    "npy": npy,
+    "folder of npy": lambda: npy() and ".",
+    "MedMNIST": lambda: npz(
+        np.savez_compressed,
+        train_images=0 * PIXELS[:9],
+        train_labels=LABELS[:9, None],
+        test_images=PIXELS,
+        test_labels=LABELS[:, None],
+    ),
+    "Keras": lambda: npz(x_train=0 * PIXELS[:9], y_train=LABELS[:9], x_test=PIXELS, y_test=LABELS),
+    "idx": idx,
+    "gzipped idx": lambda: idx(gzip.compress, ".gz"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_count(form):
+    row = clean(hard_model(), FORMS[form]())
+    assert (row.n, row.correct, row.labelled) == (50, right(hard_model(), X, Y), True)
+
+
+def test_a_loaders_sampler_chooses_the_images():
+    assert (
+        clean(hard_model(), DataLoader(PAIRS, 4, sampler=SubsetRandomSampler(range(10, 30)))).n
+        == 20
+    )
+
+
+def test_large_arrays_are_memory_mapped(monkeypatch):
+    monkeypatch.setattr("robustvit.data.readers.array_files.MAX_BYTES_IN_MEMORY", 1000)
+    for path in (npy(), npz(np.savez_compressed, x=PIXELS, y=LABELS)):
+        images = DataSource(path).open()
+        assert isinstance(images.reader.pixels, np.memmap)
+        assert np.array_equal(images.reader(7), PIXELS[7])
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_cifars_batches_are_read_plane_by_plane(protocol):
+    data = np.random.default_rng(0).integers(0, 256, (4, 3072), np.uint8)
+    Path("test_batch").write_bytes(pickle.dumps({b"data": data, b"labels": [1, 0, 1, 1]}, protocol))
+    Path("batches.meta").write_bytes(pickle.dumps({b"label_names": [b"ship", b"cat"]}, protocol))
+    images = DataSource(".").open()
+    assert images.classes == ("ship", "cat") and images.targets.tolist() == [1, 0, 1, 1]
+    assert images.reader(2)[1, 5].tolist() == data[2, 37::1024].tolist()
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+def test_no_file_runs_code():
+    Path("test_batch").write_bytes(pickle.dumps({b"data": Trap()}))
+    np.save("o.npy", np.array([Trap()]), allow_pickle=True)
+    for path in ("test_batch", "o.npy", npz(x=np.array([Trap()]))):
+        with pytest.raises(robustvit.RobustvitError, match="could run code"):
+            clean(hard_model(), path)
+    assert not Path("ran").exists()
+
+
+def cut(path):
+    Path(path).write_bytes(Path(path).read_bytes()[:300])
+    return path
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: (255 * X, Y), "divide by 255"),
+        (lambda: (2 * X - 1, Y), "leave normalisation to the model"),
+        (lambda: (X * torch.nan, Y), "outside the range"),
+        (lambda: (X, Y[:9]), r"50 images, but labels of shape \(9,\)"),
+        (lambda: (X, Y / 3), "exactly one class"),
+        (lambda: (X.flatten(1), Y), r"shape \(50, 64\)"),
+        (lambda: npz(a=PIXELS, b=PIXELS), "several arrays of images"),
+        (lambda: cut(npy()), "no readable .npy array"),
+        (lambda: cut(npz(x=PIXELS)), "damaged"),
+        (lambda: cut(f"{idx()}/raw/t10k-images-idx3-ubyte"), "damaged"),
+    ],
+)
+def test_bad_arrays_get_one_line(make, message):
+    with pytest.raises(robustvit.RobustvitError, match=message):
+        clean(hard_model(), make())

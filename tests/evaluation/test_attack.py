@@ -1,0 +1,189 @@
+import gc
+import weakref
+from copy import deepcopy
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchattacks
+from torch import nn
+from toys import (
+    Then,
+    decision,
+    hard_model,
+    held_out_digits,
+    linear_problem,
+    linear_robust,
+    normalised,
+    seeded,
+    small_network,
+)
+from traces import short_attacks
+
+import robustvit
+from robustvit import RobustvitError
+
+X, Y = held_out_digits(24)
+ATTACKS = {
+    n: a
+    for n, a in short_attacks(lambda norm: 0.15 if norm == "linf" else 0.7).items()
+    if a.iterations
+}
+
+
+def with_statistics():
+    torch.manual_seed(0)
+    layers = (nn.Conv2d(1, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Dropout(), nn.Flatten())
+    return nn.Sequential(*layers, nn.Linear(576, 10))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "peer"),
+    [
+        ("fgsm", {}, lambda m: torchattacks.FGSM(m, 0.1)),
+        ("bim", {"steps": 5, "step_size": 0.03}, lambda m: torchattacks.BIM(m, 0.1, 0.03, 5)),
+        ("mi", {"steps": 5, "step_size": 0.03}, lambda m: torchattacks.MIFGSM(m, 0.1, 0.03, 5)),
+    ],
+)
+@pytest.mark.parametrize("count", [4, 200])
+def test_it_returns_the_images_that_torchattacks_does(name, options, peer, count):
+    model, (x, y) = with_statistics(), held_out_digits(count)
+    for _ in range(2):  # the first call also examines the model
+        ours = robustvit.attack(model, x, y, name, eps=0.1, **options)
+        assert ((ours - peer(model)(x, y)).abs() > 1e-5).float().mean() < 1e-3
+
+
+@pytest.mark.parametrize("name", ATTACKS)
+def test_every_attack_goes_by_its_name_and_keeps_to_its_budget(name):
+    attack = ATTACKS[name]
+    found = robustvit.attack(hard_model(), X[:6], Y[:6], name, seed=0, **attack.parameters)
+    assert found.shape == X[:6].shape and not found.requires_grad and not list(Path().iterdir())
+    assert attack.allows(found, X[:6]).all()
+    if attack.returns_last:
+        assert (found != X[:6]).flatten(1).any(1).all()
+    else:  # a changed image is a success
+        assert (hard_model()(found).argmax(1) != Y[:6])[(found != X[:6]).flatten(1).any(1)].all()
+
+
+def test_fast_finds_every_success_that_a_linear_model_allows(few_queries):
+    model, x, y = linear_problem()
+    robust = model(robustvit.attack(model, x, y, "fast", eps=0.02)).argmax(1) == y
+    assert torch.equal(robust, linear_robust(model, x, y, 0.02)) and 0 < robust.sum() < len(x)
+
+
+@pytest.mark.parametrize("name", ["pgd", "apgd"])
+@pytest.mark.parametrize("wrap", [lambda m: m, Then])
+def test_the_model_and_a_pending_backward_pass_are_left_as_they_were(name, wrap):
+    model = wrap(with_statistics()).train()
+    parts = list(model.modules())
+    parts[-1].bias.requires_grad, parts[-3].training = False, False
+    loss = F.cross_entropy(model(X), Y)
+    before, modes = deepcopy(model.state_dict()), [part.training for part in parts]
+    for _ in range(2):
+        robustvit.attack(model, X.repeat(8, 1, 1, 1), Y.repeat(8), name, eps=0.1, steps=2)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    assert [part.training for part in parts] == modes
+    assert all(weight.grad is None for weight in model.parameters())
+    assert not any("forward" in vars(part) for part in parts)
+    loss.backward()
+    assert [w.grad is None for w in model.parameters()] == [False] * 5 + [True]
+
+
+def test_a_seed_repeats_it_and_leaves_the_global_generator_alone():
+    state = torch.get_rng_state()
+    first, again, other = (
+        robustvit.attack(hard_model(), X, Y, eps=0.1, steps=1, seed=s) for s in (1, 1, 2)
+    )
+    assert torch.equal(first, again) and not torch.equal(first, other)
+    assert torch.equal(state, torch.get_rng_state())
+    unseeded = [robustvit.attack(hard_model(), X, Y, eps=0.1, steps=1) for _ in range(2)]
+    assert not torch.equal(*unseeded)
+
+
+@pytest.mark.parametrize(
+    "context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_it_works_inside_the_callers_context(context):
+    model = deepcopy(hard_model())
+    with context():
+        found = robustvit.attack(model, X + 0, Y + 0, "bim", eps=0.2)
+    assert (model(found).argmax(1) == Y).float().mean() < 0.4
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_other_number_formats_come_back_within_the_budget(dtype):
+    model, x = deepcopy(hard_model()).to(dtype), X.to(dtype)
+    found = robustvit.attack(model, x, Y, "bim", eps=0.2)
+    assert found.dtype == model[1].weight.dtype == dtype
+    assert 0.19 < (found.double() - x.double()).abs().max() <= 0.2 + 1e-7
+
+
+def test_the_tuned_path_follows_weights_that_change_between_calls(monkeypatch):
+    monkeypatch.setattr("robustvit.evaluation.on_tensors.all_steps.MIN_FLOPS_FOR_TUNING", 0)
+    monkeypatch.setattr("robustvit.evaluation.on_tensors.all_steps.MIN_FLOPS_A_WEIGHT", 0)
+    model, x = small_network("resnet10t"), torch.rand(4, 3, 32, 32, generator=seeded(0))
+    for seed in range(3):
+        for weight, new in zip(
+            model.parameters(), small_network("resnet10t", seed).parameters(), strict=True
+        ):
+            weight.data.copy_(new + 0.05 * (new == 0))
+        y = model(x).argmax(1)
+        ours, theirs = (
+            robustvit.attack(model, x, y, "fgsm", eps=0.1),
+            torchattacks.FGSM(model, 0.1)(x, y),
+        )
+        assert (ours != theirs).float().mean() < 0.01
+
+
+def test_a_new_head_is_noticed_and_the_model_is_not_kept_alive():
+    model = with_statistics()
+    robustvit.attack(model, X, Y, eps=0.1)
+    model[-1] = nn.Linear(576, 20)
+    assert robustvit.attack(model, X, Y + 10, eps=0.1).shape == X.shape
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_normalisation_can_be_given_and_labels_left_out():
+    network, x = small_network(), torch.rand(2, 3, 32, 32, generator=seeded(0))
+    settings = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+    whole = Then(network, before=normalised)
+    expected = torchattacks.FGSM(whole, 0.1)(x, whole(x).argmax(1))
+    assert (
+        robustvit.attack(network, x, "fgsm", eps=0.1, **settings) != expected
+    ).float().mean() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ((hard_model(), 4 * X - 2, Y), {}, "outside the range.*mean= and std="),
+        ((hard_model(), X * torch.nan, Y), {}, "outside the range"),
+        ((hard_model(), X[0], Y), {}, "N×C×H×W"),
+        ((hard_model(), X.numpy(), Y), {}, "float tensor"),
+        ((hard_model(), X, Y[:3]), {}, "one class index for each of the 24"),
+        ((hard_model(), X, Y + 5), {}, "has classes 0 to 9"),
+        ((hard_model(), X, Y, "pdg"), {}, "did you mean pgd"),
+        ((hard_model(), X, Y), {"eps": 8}, "write 8 as 8/255"),
+        ((hard_model(), X, Y), {"step": 3}, "did you mean steps"),
+        ((hard_model(), X, Y), {"alpha": 0.01}, "unknown key alpha.*step_size"),
+        ((hard_model(), X[:, :, :4], Y), {}, "failed on 1×4×8 input"),
+        ((Then(hard_model(), decision), X, Y), {}, "no gradient"),
+        ((Then(hard_model(), before=torch.round), X, Y), {}, "no gradient"),
+    ],
+)
+def test_bad_input_gets_one_line(arguments, options, message):
+    with pytest.raises(RobustvitError, match=message):
+        robustvit.attack(*arguments, **{"eps": 0.1} | options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["pgd", "apgd", "square"])
+def test_the_result_is_on_the_device_of_the_input(name):
+    model = deepcopy(hard_model()).cuda()
+    for x in (X, X.cuda()):
+        found = robustvit.attack(model, x, Y, name, eps=0.3)
+        assert found.device == x.device and (model(found.cuda()).argmax(1).cpu() != Y).any()

@@ -1,0 +1,80 @@
+from collections import namedtuple
+from copy import deepcopy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from toys import Then, digits, fitted, hard_model, held_out_digits, mlp, run_cells
+
+from robustvit import RobustvitError
+
+X, Y = held_out_digits(60)
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+
+
+def counts(model, data=(X, Y), **options):
+    return [
+        row.correct for row in run_cells("{attack: bim, eps: 0.12}", model, data, **options).rows
+    ]
+
+
+def ending(function):
+    return lambda model: Then(model, function)
+
+
+FORMS = {
+    "tuple": ending(lambda z: (z, z.sum())),
+    "list": ending(lambda z: [z]),
+    "dictionary": ending(lambda z: {"features": z[:, :3], "logits": z}),
+    "named tuple": ending(lambda z: namedtuple("Output", "aux logits")(-z, z)),
+    "object": ending(lambda z: SimpleNamespace(logits=z)),
+    "1×1 maps": ending(lambda z: z[:, :, None, None]),
+    "fp64": lambda model: deepcopy(model).double(),
+    "frozen script": lambda model: torch.jit.freeze(torch.jit.script(model)),
+    "export": lambda model: torch.export.export(
+        model, (X[:2],), dynamic_shapes=({0: torch.export.Dim.AUTO},)
+    ).module(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_same_network_in_another_form_gets_the_same_figures(form):
+    clean, attacked = counts(hard_model())
+    assert counts(FORMS[form](hard_model())) == [clean, attacked] and 0 < attacked < clean
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_precision_module_is_attacked_in_fp32_and_given_back(dtype):
+    model = deepcopy(hard_model()).to(dtype)
+    assert counts(model) == counts(deepcopy(model).float()) and model[1].weight.dtype == dtype
+
+
+def test_one_logit_and_one_sigmoid_get_the_figures_of_two_logits():
+    x, y = (part[:1300] for part in digits())
+    two = fitted(nn.Sequential(mlp(), nn.Linear(10, 2)), x, y % 2)
+    expected = counts(two, (X, Y % 2))
+    for after in (lambda d: d[:, None], lambda d: d, lambda d: d.sigmoid()):
+        assert counts(Then(two, lambda z, f=after: f(z[:, 1] - z[:, 0])), (X, Y % 2)) == expected
+    assert 0 < expected[1] < expected[0]
+
+
+@pytest.mark.parametrize(
+    ("after", "message"),
+    [
+        (lambda z: (z, -z), "several tensors that could be its logits"),
+        (lambda z: None, "not NoneType"),
+        (lambda z: z.view(-1, 2, 5), r"not \(1, 2, 5\)"),
+    ],
+)
+def test_outputs_that_do_not_show_the_logits_are_refused(after, message):
+    with pytest.raises(RobustvitError, match=message):
+        counts(Then(hard_model(), after))
+
+
+@pytest.mark.parametrize("name", ["s.pt", "e.pt2"])
+def test_a_file_that_is_a_program_gets_a_true_message(name):
+    torch.jit.script(hard_model()).save("s.pt")
+    torch.export.save(torch.export.export(hard_model(), (X[:2],)), "e.pt2")
+    with pytest.raises(RobustvitError, match=r"which is code.*package\.module:function"):
+        counts(name)
