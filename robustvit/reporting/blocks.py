@@ -49,7 +49,9 @@ def blocks(table: PaperTable, page: float) -> list[list[Column]]:
     """A group of columns stays together, unless it is too wide even alone."""
     room, found = page - names_width(table, page), [list[Column]()]
     for _, members in by_group(table.columns):
-        for piece in [members] if columns_width(members) <= room else ([m] for m in members):
+        beside = found[-1] if len(found[-1]) == 1 else []  # no column should be left alone
+        is_whole = columns_width(beside + members) <= room
+        for piece in [members] if is_whole else ([member] for member in members):
             if found[-1] and columns_width(found[-1] + piece) > room:
                 found.append([])
             found[-1] += piece
