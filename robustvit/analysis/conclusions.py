@@ -1,6 +1,6 @@
 """The comparisons and the audit of a run, and which cells they cast doubt on."""
 
-from functools import cache, cached_property
+from functools import cached_property
 
 from robustvit.analysis.audit.checks import audit
 from robustvit.analysis.audit.evidence import Finding
@@ -20,7 +20,7 @@ class Conclusions:
             t: [t] for t in self.targets
         }
         # Every pair of targets asks again.
-        self.is_doubted = cache(self._is_doubted)
+        self._doubted: dict[tuple[str, str], bool] = {}
 
     @cached_property
     def comparisons(self) -> list[Comparison]:
@@ -48,8 +48,10 @@ class Conclusions:
             if name == target and not members.isdisjoint(flag.cells)
         }
 
-    def _is_doubted(self, target: str, cell: str) -> bool:
-        return bool(self.flags_on(target, cell))
+    def is_doubted(self, target: str, cell: str) -> bool:
+        if (target, cell) not in self._doubted:
+            self._doubted[target, cell] = bool(self.flags_on(target, cell))
+        return self._doubted[target, cell]
 
     def shortfall(self, target: str, cell: str) -> str | None:
         """How far the steps go, if no attack of many steps reaches this cell's budget."""

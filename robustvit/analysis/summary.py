@@ -12,7 +12,7 @@ import numpy as np
 
 from robustvit.analysis.statistics import interval
 from robustvit.analysis.worst_case import distance_limit, worst_case_cells
-from robustvit.errors import RobustvitError
+from robustvit.errors import RobustvitError, some_of
 from robustvit.runs.identity import conflict, merged, tell_targets_apart
 from robustvit.runs.manifest import MANIFEST_FILE, CellRecord, Manifest, has_top1, read_manifest
 from robustvit.runs.outcomes import Outcomes, read_outcomes
@@ -165,6 +165,11 @@ class Summary:
         return all(row.complete for row in self.rows)
 
     def __getitem__(self, target_and_cell: tuple[str, str]) -> Result:
+        if target_and_cell not in self._results:
+            known = f"{some_of(self.manifest['asked'])}; and {some_of(self.cells, 30)}"
+            raise KeyError(
+                f"{target_and_cell} is no pair of a target and a cell, which are {known}"
+            )
         return self._results[target_and_cell]
 
     def members(self, target: str, cell: str) -> list[str]:

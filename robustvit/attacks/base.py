@@ -285,11 +285,18 @@ class Stepper(Attack, ABC):
         """Whether `x`, if it is misclassified, should replace the success in `state["kept"]`."""
         return torch.ones_like(state["fooled"])
 
-    def __call__(self, model: Callable[..., Tensor], x: Tensor, y: Tensor, key: Tensor) -> Tensor:
+    def __call__(
+        self,
+        model: Callable[..., Tensor],
+        x: Tensor,
+        y: Tensor,
+        key: Tensor,
+        check: Callable[[Tensor], None] | None = None,
+    ) -> Tensor:
         """Take every step from the images `x` with labels `y`, and return the last point.
 
-        `key` seeds each row's draws. Nothing is verified. `robustvit.attack` and adversarial
-        training both use this.
+        `key` seeds each row's draws. `check` is shown the first gradient, and nothing else is
+        verified. `robustvit.attack` and adversarial training both use this.
         """
         step = torch.zeros_like(key)
         state = {"clean": x, "label": y, "key": key, "step": step, "steps": step + self.total_steps}
@@ -298,8 +305,10 @@ class Stepper(Attack, ABC):
                 state |= self.init(state, model(x).float())
         else:
             state |= self.init(state, NOT_COMPUTED)
-        for _ in range(self.total_steps):
+        for taken in range(self.total_steps):
             loss, gradient = self._loss_and_gradient(model, state)
+            if check and self.uses_gradient and not taken:
+                check(gradient)
             state |= self.step(state, loss, gradient) | {"step": state["step"] + 1}
         return state["x"]
 
@@ -311,6 +320,8 @@ class Stepper(Attack, ABC):
             logits = model(self.view(point, state)).float()
             if not self.uses_gradient:
                 return self.loss(logits.detach(), state), NOT_COMPUTED
+            if not logits.requires_grad:
+                return self.loss(logits, state), torch.zeros_like(point)
             if self.ignores_loss:  # for a small model, the loss would cost a tenth more
                 slope = log_odds_slope(logits.detach(), state["label"])
                 return NOT_COMPUTED, torch.autograd.grad(logits, point, slope)[0]

@@ -60,6 +60,8 @@ def _registered(name: str, place: str) -> tuple[type, str | None]:
         norms = kind.norms() if issubclass(kind, AnyNorm) else ()
         known[own_name] = kind, None
         known |= {f"{own_name}-{norm}": (kind, norm) for norm in norms if norm != kind.norm}
+    titles = {kind.title.lower(): own for own, kind in ATTACKS.items()}
+    name = name if name.lower() in known else titles.get(name.lower(), name)
     if name.lower() not in known:
         raise RobustvitError(f"{place}: unknown attack {name}; {suggestion(name, known)}")
     return known[name.lower()]

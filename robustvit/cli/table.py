@@ -51,6 +51,8 @@ def table(
     for text in models:
         name, _, title = text.partition("=")
         is_whole = text in results.conclusions.sides or not title
-        titles |= {text: text} if is_whole else {name: title}
+        name, title = (text, text) if is_whole else (name, title)
+        if titles.setdefault(name, title) != title:
+            raise click.UsageError(f"--model names {name} twice")
     warn_of_engine(text := results.table(models=titles, **settings))
     click.echo(text, nl=False)

@@ -48,7 +48,9 @@ class Preprocessing:
         if not 0.1 <= self.crop_pct <= 2:
             raise ValueError(f"crop_pct is a fraction such as 0.875, not {self.crop_pct:g}")
         if not {len(self.mean), len(self.std)} <= {1, self.channels}:
-            raise ValueError(f"mean and std need 1 or {self.channels} values")
+            raise ValueError(
+                f"mean and std need one value, or one for each of {self.channels} channels"
+            )
         if not all(0 < s <= 2 for s in self.std) or not all(0 <= m <= 1 for m in self.mean):
             raise ValueError("mean and std are on the [0,1] pixel scale, and std is above 0")
 

@@ -59,17 +59,18 @@ def class_labels(source: str, given: Any, count: int) -> np.ndarray:
     raise RobustvitError(f"the labels of {source} do not give each image exactly one class")
 
 
+def outside_unit_range(what: str, low: float, high: float, advice: str) -> RobustvitError:
+    """`advice` is for values that seem normalised."""
+    advice = "divide by 255" if low >= 0 and high > 20 else advice
+    return RobustvitError(
+        f"{what} runs from {low:.3g} to {high:.3g}, outside the range [0,1]; {advice}"
+    )
+
+
 def unit_range(image: Tensor, index: int) -> Tensor:
-    if not (image.min() >= 0 and image.max() <= 1):
-        advice = (
-            "divide by 255"
-            if image.min() >= 0 and image.max() > 20
-            else "leave normalisation to the model"
-        )
-        raise RobustvitError(
-            f"image {index} runs from {image.min():.3g} to {image.max():.3g}, outside the "
-            f"range [0,1]; {advice}"
-        )
+    low, high = map(float, image.aminmax())
+    if not 0 <= low <= high <= 1:
+        raise outside_unit_range(f"image {index}", low, high, "leave normalisation to the model")
     return image
 
 

@@ -10,6 +10,7 @@ from robustvit.attacks.base import Attack, Stepper
 from robustvit.attacks.factory import make_attack
 from robustvit.config.options import Precision
 from robustvit.config.parsing import convert
+from robustvit.data.arrays import class_labels, outside_unit_range
 from robustvit.errors import RobustvitError
 from robustvit.evaluation.on_tensors.all_steps import all_steps
 from robustvit.evaluation.on_tensors.request import Request
@@ -17,6 +18,8 @@ from robustvit.evaluation.on_tensors.until_fooled import until_fooled
 from robustvit.models.specs import ModelSpec
 
 MODEL_KEYWORDS = ("mean", "std", "classes")
+# Of the perturbation, after rounding it to half precision.
+MIN_SHARE_KEPT = 0.9
 
 
 def attack(
@@ -29,11 +32,12 @@ def attack(
     precision: Precision = "auto",
     **parameters: Any,
 ) -> Tensor:
-    """Return adversarial versions of the images `x`, with their shape, type and device.
+    """Return adversarial versions of the images `x`, with their shape and device.
 
     FGSM, BIM, PGD, MI and their variants take all their steps and return the last point, as
     adversarial training needs. The other attacks return a misclassified point for each image, or
-    the clean image where they found none. The model runs in evaluation mode, and is left as it was.
+    the clean image where they found none, and never in half precision. The model runs in evaluation
+    mode, and is left as it was.
 
     Args:
         model: A module or function from [0,1] images to logits, or anything that `load` takes.
@@ -52,6 +56,7 @@ def attack(
         RobustvitError: If the input is wrong, or the attack cannot work on this model.
     """
     settings = {key: parameters.pop(key) for key in MODEL_KEYWORDS if key in parameters}
+    parameters = {k: v.tolist() if isinstance(v, Tensor) else v for k, v in parameters.items()}
     if isinstance(y, str):  # the labels were left out
         y, name = None, y
     # A notebook may define a class of its own again.
@@ -68,13 +73,15 @@ def attack(
         if not len(clean):
             return x.clone()
         weight = next(model.parameters(), clean) if isinstance(model, nn.Module) else clean
-        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        generator = None if seed is None else torch.Generator().manual_seed(int(seed))
         key = torch.randint(1 << 62, (len(clean),), generator=generator).to(weight.device)
         label = None if label is None else label.to(key.device)
         request = Request(model, settings, clean.to(key.device), label, key, precision)
         if isinstance(chosen, Stepper) and chosen.returns_last:
-            return _like(all_steps(chosen, request), x)
-        return _like(until_fooled(chosen, request), x)
+            return _in_type_of(x, all_steps(chosen, request).to(x.device))
+        # These points lie at the boundary, and rounding would carry many of them back across.
+        exact = torch.promote_types(x.dtype, torch.float32)
+        return until_fooled(chosen, request).to(x.device, exact)
 
 
 def _parsed(name: str, precision: str, *values: tuple[str, Any]) -> Attack:
@@ -95,26 +102,24 @@ def _checked(x: Any, y: Any) -> tuple[Tensor, Tensor | None]:
     clean = (x.clone() if x.is_inference() else x.detach()).float()
     low, high = map(float, clean.aminmax()) if clean.numel() else (0, 1)
     if not 0 <= low <= high <= 1:
-        raise RobustvitError(
-            f"x runs from {low:.3g} to {high:.3g}, outside the range [0,1]; "
-            "pass images that are not normalised, and give mean= and std="
-        )
+        raise outside_unit_range("x", low, high, "leave it unnormalised, and give mean= and std=")
     if y is None:
         return clean, None
-    label = torch.as_tensor(y)
-    if label.numel() != len(clean) or (label.is_floating_point() and label.frac().any()):
-        raise RobustvitError(
-            f"y must have one class index for each of the {len(clean)} images, "
-            f"not {label.dtype} of shape {tuple(label.shape)}"
-        )
-    return clean, (label.clone() if label.is_inference() else label).flatten().long()
+    if isinstance(y, Tensor) and y.dtype == torch.long and y.shape == (len(clean),):
+        return clean, y.clone() if y.is_inference() else y
+    if (labels := class_labels("x", y, len(clean))).dtype.kind == "U":
+        raise RobustvitError("y must hold the classes' indices, not their names")
+    return clean, torch.from_numpy(labels)
 
 
-def _like(image: Tensor, x: Tensor) -> Tensor:
-    """With the type and device of `x`. Rounding never carries a pixel further from it."""
-    image = image.detach().to(x.device)
+def _in_type_of(x: Tensor, image: Tensor) -> Tensor:
+    """Rounding never carries a pixel further from `x`, so the budget still holds."""
     if x.dtype == image.dtype:
         return image
     rounded, clean = image.to(x.dtype), x.detach()
-    overshoots = (rounded.double() - clean.double()).abs() > (image - clean.float()).abs()
-    return torch.where(overshoots, rounded.nextafter(clean), rounded)
+    change = (image - clean.float()).abs()
+    overshoots = (rounded.double() - clean.double()).abs() > change
+    rounded = torch.where(overshoots, rounded.nextafter(clean), rounded)
+    if (rounded.float() - clean.float()).abs().sum() < MIN_SHARE_KEPT * change.sum():
+        raise RobustvitError(f"{x.dtype} is too coarse for so small a change; pass x.float()")
+    return rounded

@@ -40,7 +40,7 @@ def columns_width(columns: list[Column]) -> float:
 
 
 def _column_width(column: Column) -> float:
-    figures = (1.1 * text_width(e.text) + 0.6 * len(e.marks) for e in column.entries)  # in bold
+    figures = (1.1 * text_width(e.figure) + 0.6 * len(e.marks) for e in column.entries)  # in bold
     intervals = (SMALL * text_width(f"({e.interval})") for e in column.entries)
     return max(text_width(column.heading.name), *figures, *intervals) + COLUMN_GAP
 

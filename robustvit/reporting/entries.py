@@ -18,12 +18,19 @@ class Entry:
     interval: str = ""
     # None if the figure is missing or unfinished.
     estimate: Estimate | None = None
+    # Over seeds, the standard deviation. `estimate` then spans it on both sides.
+    spread: str = ""
+    is_unfinished: bool = False
     is_best: bool = False
     # The letters of its footnotes.
     marks: tuple[str, ...] = ()
 
+    @property
+    def figure(self) -> str:
+        return f"{self.text} ± {self.spread}" if self.spread else self.text
+
     def __str__(self) -> str:
-        return f"{self.text} ({self.interval})" if self.interval else self.text
+        return f"{self.figure} ({self.interval})" if self.interval else self.figure
 
 
 MISSING = Entry("–")
@@ -42,7 +49,7 @@ def entry(summary: Summary, target: str, cell_id: str) -> Entry:
     if (target, cell_id) not in summary.verdicts:
         return MISSING
     if not (result := summary[target, cell_id]).complete:
-        return Entry("unfinished", f"{result.n} of {summary.n}")
+        return Entry("unfinished", f"{result.n} of {summary.n}", is_unfinished=True)
     shown, cell = summary.shown(target, cell_id), summary.cells[cell_id]
     if cell["figure"] == "distance":
         attacked = shown[summary.verdicts[target, cell_id].clean_correct]

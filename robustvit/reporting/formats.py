@@ -39,13 +39,15 @@ def paper_csv(table: PaperTable) -> str:
             title, entry = column.heading.title, column.entries[at]
             value, low, high = (float(f"{v:.4g}") for v in entry.estimate or (float("nan"),) * 3)
             row[title] = value
-            if any("±" in each.text for each in column.entries):
-                row[f"{title}, sd"] = float(f"{high - value:.4g}") if "±" in entry.text else ""
+            if any(each.spread for each in column.entries):
+                row[f"{title}, sd"] = float(f"{high - value:.4g}") if entry.spread else ""
             elif any(each.interval for each in column.entries):
                 row |= {f"{title}, low": low, f"{title}, high": high}
+            notes += [f"{title}: unfinished."] if entry.is_unfinished else []
             notes += [f"{title}: {table.footnotes[mark]}" for mark in entry.marks]
-        rows.append(row | ({"Notes": " ".join(notes)} if table.footnotes else {}))
-    return csv_text(rows)
+        rows.append(row | {"Notes": " ".join(notes)})
+    has_notes = any(row["Notes"] for row in rows)
+    return csv_text([{k: v for k, v in row.items() if has_notes or k != "Notes"} for row in rows])
 
 
 def write_plots(conclusions: Conclusions, folder: Path) -> dict[str, bytes]:

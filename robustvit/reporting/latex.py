@@ -107,7 +107,7 @@ def _tabular(table: PaperTable, columns: list[Column], room: float, fills: bool)
 
 
 def _figure(entry: Entry) -> str:
-    text = rf"\textbf{{{latex_text(entry.text)}}}" if entry.is_best else latex_text(entry.text)
+    text = rf"\textbf{{{latex_text(entry.figure)}}}" if entry.is_best else latex_text(entry.figure)
     return text + (rf"$^\mathrm{{{','.join(entry.marks)}}}$" if entry.marks else "")
 
 

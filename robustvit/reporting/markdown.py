@@ -36,7 +36,7 @@ def markdown_page(title: str, table: Table, lines: Sequence[str], pictures: Sequ
 
 def paper_markdown(table: PaperTable) -> str:
     def figure(entry: Entry) -> str:
-        text = f"**{entry.text}**" if entry.is_best else entry.text
+        text = f"**{entry.figure}**" if entry.is_best else entry.figure
         text += f"<sup>{','.join(entry.marks)}</sup>" if entry.marks else ""
         return f"{text} ({entry.interval})" if entry.interval else text
 

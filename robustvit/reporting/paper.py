@@ -38,7 +38,7 @@ def paper_table(
     caption: str | None = None,
 ) -> PaperTable:
     """The arguments are those of `Results.table`."""
-    for name in (models or {}).keys() - conclusions.sides.keys():
+    if name := next((name for name in models or () if name not in conclusions.sides), None):
         raise RobustvitError(f"the run has no model {name}; {suggestion(name, conclusions.sides)}")
     models = models or {name: name for name in conclusions.sides}
     sides, footnotes = [conclusions.sides[name] for name in models], Footnotes(conclusions)
@@ -57,13 +57,17 @@ def _chosen(conclusions: Conclusions, patterns: Sequence[str]) -> list[Heading]:
     if not patterns:  # an attack without a bound only tests the gradients
         return [h for h in known if not is_unbounded(cells[h.cell]["norm"], cells[h.cell]["eps"])]
     chosen = []
-    for pattern in (p.strip() for t in patterns for p in ([t] if t in cells else t.split(","))):
-        found = [h for h in known if h.cell == pattern]
+    whole = {text for heading in known for text in (heading.cell, heading.title)}
+    for pattern in (p.strip() for t in patterns for p in ([t] if t in whole else t.split(","))):
+        found = [h for h in known if pattern in (h.cell, h.title)]
         found = found or [
             h for h in known if matching([h.cell.lower(), h.name.lower()], [pattern.lower()])
         ]
+        # PGD stands for PGD-5 and PGD-7.
+        found = found or [h for h in known if h.name.lower().rpartition("-")[0] == pattern.lower()]
         if not found:
-            raise RobustvitError(f"--columns {pattern} matches none of {some_of(cells, 30)}")
+            names = some_of(dict.fromkeys([*(h.name for h in known), *cells]), 40)
+            raise RobustvitError(f"the column {pattern} matches none of {names}")
         chosen += found
     return list(dict.fromkeys(chosen))
 
@@ -85,10 +89,10 @@ def _entries(
     present = [
         (each, targets) for each, targets in zip(entries, sides, strict=True) if each.estimate
     ]
-    if len({each.text for each, _ in present}) < 2 or any(e.text == "unfinished" for e in entries):
+    if len({each.text for each, _ in present}) < 2 or any(each.is_unfinished for each in entries):
         return entries
-    top = max(present, key=lambda pair: pair[0].estimate or ())[0].text.partition(" ±")[0]
-    is_top = [each.text.partition(" ±")[0] == top for each in entries]
+    top = max(present, key=lambda pair: pair[0].estimate or ())[0].text
+    is_top = [each.text == top for each in entries]
     leaders = [
         target for side, leads in zip(sides, is_top, strict=True) if leads for target in side
     ]
@@ -117,7 +121,7 @@ def _over_seeds(conclusions: Conclusions, targets: list[str], cell_id: str) -> E
         distance_text(value, str(cell["norm"])) if cell["figure"] == "distance" else f"{value:.1f}"
         for value in (mean, spread)
     ]
-    return Entry(" ± ".join(texts), "", (mean, mean - spread, mean + spread))
+    return Entry(texts[0], "", (mean, mean - spread, mean + spread), spread=texts[1])
 
 
 def _caption(

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Literal
 from robustvit.analysis.comparison import parse_groups
 from robustvit.analysis.conclusions import Conclusions
 from robustvit.analysis.summary import Summary
-from robustvit.config.fields import as_list
+from robustvit.config.fields import OneOrMore, as_list
+from robustvit.config.parsing import convert
 from robustvit.errors import RobustvitError, suggestion
 from robustvit.reporting.formats import paper_csv
 from robustvit.reporting.html import as_fragment
@@ -91,7 +92,8 @@ class Results(Summary):
             page: The layout that the LaTeX has to fit.
         """
         if not isinstance(models, Mapping):
-            models = {name: name for name in as_list(models)}
+            texts = ([t] if t in self.conclusions.sides else t.split(",") for t in as_list(models))
+            models = {name: name for names in texts for name in names}
         table = paper_table(self.conclusions, as_list(columns), models, intervals, caption)
         writers = {
             "latex": lambda t: paper_latex(t, label, page),
@@ -117,5 +119,6 @@ def open_run(*folders: str | Path, groups: str | Sequence[str] = ()) -> Results:
         raise RobustvitError("no run folder was given")
     results = Results(paths)
     if groups:
-        results.manifest["groups"] = parse_groups(as_list(groups), list(results.manifest["asked"]))
+        texts = convert(groups, OneOrMore[str], "groups")
+        results.manifest["groups"] = parse_groups(texts, list(results.manifest["asked"]))
     return results

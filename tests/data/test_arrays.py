@@ -49,6 +49,8 @@ FORMS = {
         X.permute(0, 2, 3, 1).double().numpy(),
         Y[:, None],
     ),
+    "lists": lambda: (list(X), list(Y)),
+    "list of batches": lambda: list(DataLoader(PAIRS, 25)),
     "one-hot": lambda: (X, F.one_hot(Y).float()),
     "loader": lambda: DataLoader(PAIRS, 16, shuffle=True),
     "loader with its own collation": lambda: DataLoader(

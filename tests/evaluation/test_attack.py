@@ -147,6 +147,25 @@ def test_a_new_head_is_noticed_and_the_model_is_not_kept_alive():
     assert alive() is None
 
 
+def test_a_success_is_not_rounded_away():
+    found = robustvit.attack(hard_model(), X.bfloat16(), Y, "smallest", steps=20)
+    assert (hard_model()(found).argmax(1) != Y).all()
+
+
+@pytest.mark.parametrize("defence", [torch.round, torch.detach])
+def test_a_defence_that_is_switched_on_later_is_noticed(defence):
+    model = Then(hard_model())
+    robustvit.attack(model, X, Y, eps=0.1)
+    model.before = defence
+    with pytest.raises(RobustvitError, match="no gradient"):
+        robustvit.attack(model, X, Y, eps=0.1)
+
+
+def test_images_at_which_a_softmax_saturates_are_reported():
+    with pytest.warns(UserWarning, match="no gradient for some images"):
+        robustvit.attack(Then(hard_model(), lambda z: (30 * z).softmax(1)), X, Y, eps=0.1)
+
+
 def test_a_normalisation_can_be_given_and_labels_left_out():
     network, x = small_network(), torch.rand(2, 3, 32, 32, generator=seeded(0))
     settings = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -161,10 +180,14 @@ def test_a_normalisation_can_be_given_and_labels_left_out():
     ("arguments", "options", "message"),
     [
         ((hard_model(), 4 * X - 2, Y), {}, "outside the range.*mean= and std="),
+        ((hard_model(), 255 * X, Y), {}, "divide by 255"),
+        ((hard_model(), X, ["cat"] * 24), {}, "not their names"),
+        ((hard_model(), X, Y), {"mean": [0.5] * 3}, "one for each of 1 channels"),
+        ((hard_model(), X.bfloat16(), Y), {"eps": 0.001}, "too coarse"),
         ((hard_model(), X * torch.nan, Y), {}, "outside the range"),
         ((hard_model(), X[0], Y), {}, "N×C×H×W"),
         ((hard_model(), X.numpy(), Y), {}, "float tensor"),
-        ((hard_model(), X, Y[:3]), {}, "one class index for each of the 24"),
+        ((hard_model(), X, Y[:3]), {}, "24 images, but labels of shape"),
         ((hard_model(), X, Y + 5), {}, "has classes 0 to 9"),
         ((hard_model(), X, Y, "pdg"), {}, "did you mean pgd"),
         ((hard_model(), X, Y), {"eps": 8}, "write 8 as 8/255"),

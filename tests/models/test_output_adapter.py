@@ -52,7 +52,9 @@ def test_a_half_precision_module_is_attacked_in_fp32_and_given_back(dtype):
 
 def test_one_logit_and_one_sigmoid_get_the_figures_of_two_logits():
     x, y = (part[:1300] for part in digits())
+    torch.manual_seed(0)
     two = fitted(nn.Sequential(mlp(), nn.Linear(10, 2)), x, y % 2)
+    two = Then(two, lambda z: z / 4)  # a sigmoid that saturates is flagged, and attacked adaptively
     expected = counts(two, (X, Y % 2))
     for after in (lambda d: d[:, None], lambda d: d, lambda d: d.sigmoid()):
         assert counts(Then(two, lambda z, f=after: f(z[:, 1] - z[:, 0])), (X, Y % 2)) == expected
@@ -78,3 +80,8 @@ def test_a_file_that_is_a_program_gets_a_true_message(name):
     torch.export.save(torch.export.export(hard_model(), (X[:2],)), "e.pt2")
     with pytest.raises(RobustvitError, match=r"which is code.*package\.module:function"):
         counts(name)
+
+
+def test_a_single_output_that_never_changes_sign_does_not_pass_for_robust():
+    with pytest.raises(RobustvitError, match=r"gives one class to all.*return two logits"):
+        counts(Then(hard_model(), lambda z: z.log_softmax(1)[:, 0] - 1), (X, (Y > 7).long()))

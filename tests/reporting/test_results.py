@@ -1,3 +1,4 @@
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ def test_the_rows_are_those_of_the_csv_and_a_folder_opens_the_same_way():
     assert list(results.to_dataframe())[:-1] == list(stored)
     np.testing.assert_allclose(results.to_dataframe()["accuracy"], stored["accuracy"])
     assert len(results.to_dataframe(worst_cases=True)) == len(stored) + len(results.worst_cases)
+    assert str(results) == str(pickle.loads(pickle.dumps(results)))
     assert str(results) == repr(opened) and f"{results.rows[1].accuracy:.1f} (" in str(results)
     assert "<table" in results._repr_html_() and "PGD-5" in results._repr_html_()
 

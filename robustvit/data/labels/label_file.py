@@ -244,7 +244,8 @@ def _label_columns(
         choices = f" ({some_of(above, 12)})" if above else ", or its number,"
         raise RobustvitError(f"{path}: name the column of labels{choices} with --label-column")
     # A first row that names no image and is no longer than the rest is a header of other words.
-    header_at = 0 if first == 1 and not Path(_cell(rows[0][1], name_at)).suffix else -1
+    is_header = first == 1 and len(rows[0][1]) > others[0]
+    header_at = 0 if is_header and not Path(_cell(rows[0][1], name_at)).suffix else -1
     title = _cell(rows[0][1], others[0]) if header_at == 0 else ""
     return header_at, LabelColumns((others[0],), (title,), "stated" if wanted else "assumed")
 

@@ -74,7 +74,7 @@ def _dataset_of(loader: Any) -> Any:
     """The pairs that it yields. Where its dataset shows them, they are read only when needed."""
     is_usual = loader.collate_fn is default_collate and type(loader.batch_sampler) is BatchSampler
     if not is_usual or isinstance(loader.dataset, IterableDataset):
-        return [pair for batch in loader for pair in zip(*_pair(batch)[:2], strict=True)]
+        return _paired(list(loader))
     sampler = loader.batch_sampler.sampler
     is_shuffled = type(sampler) is RandomSampler and not sampler.replacement
     if (is_shuffled or type(sampler) is SequentialSampler) and len(sampler) == len(loader.dataset):
@@ -82,11 +82,28 @@ def _dataset_of(loader: Any) -> Any:
     return Subset(loader.dataset, sorted(set(map(int, sampler))))
 
 
+def _paired(given: Any) -> Any:
+    """Pairs, also from a list of images beside a list of labels, or from a list of batches."""
+    first = _pair(given[0])
+    if len(given) == 2 and isinstance(first, list) and _is_image(first[-1]):
+        if len(first) != len(given[1]):
+            raise RobustvitError(f"there are {len(first):,} images, but {len(given[1]):,} labels")
+        return list(zip(*given, strict=True))
+    if isinstance(first, list | tuple) and getattr(first[0], "ndim", 0) == 4:
+        return [pair for batch in given for pair in zip(*_pair(batch)[:2], strict=True)]
+    return given
+
+
+def _is_image(value: Any) -> bool:
+    return isinstance(value, Image.Image) or getattr(value, "ndim", 0) in (2, 3)
+
+
 def _open(dataset: Any) -> ImageSet:
     if isinstance(dataset, ImageSet):
         return dataset
     source = type(dataset).__name__
     try:
+        dataset = _paired(dataset) if isinstance(dataset, list | tuple) and dataset else dataset
         if isinstance(dataset, DataLoader):
             dataset = _dataset_of(dataset)
         if isinstance(dataset, IterableDataset):

@@ -1,8 +1,9 @@
 """Take every step of an attack, at a cost that suits a training loop.
 
-No verdict is needed, so a model is examined only at its first call, and no step waits for the host.
+No verdict is needed, so a model is examined only at its first call.
 """
 
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -33,7 +34,7 @@ MIN_FLOPS_FOR_TUNING, MIN_FLOPS_A_WEIGHT = 1e9, 3500
 MIN_VALUES_FOR_FAST_STEM = 10_000
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Traits:
     """What one look at a model showed. Training changes none of it, and it holds no network."""
 
@@ -49,7 +50,7 @@ class _Traits:
     # The name of the first convolution, if its gradient can be computed faster.
     stem: str | None = None
     # For each precision that was asked for: whether its tuned pass agreed with the reference.
-    tunes: dict[str, bool] = field(default_factory=dict)
+    tuning_agrees: dict[str, bool] = field(default_factory=dict)
 
     def logits(self, network: nn.Module, x: Tensor) -> Tensor:
         x = resized(x, self.size)
@@ -73,8 +74,8 @@ def all_steps(attack: Stepper, request: Request) -> Tensor:
                 return _run(attack, request, request.network, traits, request.classifier)
     model = request.classifier()
     with eval_mode(model, request.x.device, keep_counters=False):
-        traits, is_plain = _look_at(model, request.x)
-        known |= {case: traits} if is_plain else {}
+        traits, is_stateless = _look_at(model, request.x)
+        known |= {case: traits} if is_stateless else {}
         return _run(attack, request, model.network, traits, lambda: model)
 
 
@@ -91,27 +92,53 @@ def _run(
     if y is None:
         with torch.no_grad():
             y = logits(x).argmax(1)
+    run = partial(attack, check=partial(_check_gradient, traits.name, logits, x))
     work = len(x) * attack.total_steps * traits.flops
     repays = work >= max(MIN_FLOPS_FOR_TUNING, MIN_FLOPS_A_WEIGHT * traits.weights)
     # A caller's own autocast says how they want the model run.
     may_tune = x.is_cpu and attack.uses_gradient and not torch.is_autocast_enabled("cpu")
-    if not (repays and may_tune and traits.tunes.get(request.precision, True)):
-        if not (may_tune and traits.stem and x.numel() >= MIN_VALUES_FOR_FAST_STEM):
-            return attack(logits, x, y, key)
+    if repays and may_tune and (tuned := _tuned(classifier, request, traits)):
+        logits, size = tuned
+        parts = zip(x.split(size), y.split(size), key.split(size), strict=True)
+        return torch.cat([run(logits, *part) for part in parts])
+    if may_tune and traits.stem and x.numel() >= MIN_VALUES_FOR_FAST_STEM:
         with fast_stem(network.get_submodule(traits.stem)):
-            return attack(logits, x, y, key)
-    model = classifier()
+            return run(logits, x, y, key)
+    return run(logits, x, y, key)
+
+
+def _tuned(
+    classifier: Callable[[], Classifier], request: Request, traits: _Traits
+) -> tuple[Function, int] | None:
+    """The tuned back end's pass and its size of batch, if it agrees with the reference."""
+    if traits.tuning_agrees.get(request.precision) is False:
+        return None
+    model, device = classifier(), request.x.device
     model.adapter = traits.adapter
-    prepared = PreparedModel(model, x.device, probe=quick_probe(model, x.device))
+    prepared = PreparedModel(model, device, probe=quick_probe(model, device))
     request.set_precision(prepared)
     passes = prepared.passes
-    passes.is_trusted = request.precision in traits.tunes
+    passes.is_trusted = request.precision in traits.tuning_agrees
     chosen, size = passes.select(True, gradient=True), prepared.slots(True, gradient=True)
     agrees = chosen is not passes.reference and chosen.backend.precision == passes.precision
-    traits.tunes[request.precision] = agrees
-    logits = partial(prepared, chosen=chosen) if agrees else logits
-    parts = zip(x.split(size), y.split(size), key.split(size), strict=True)
-    return torch.cat([attack(logits, *part) for part in parts])
+    traits.tuning_agrees[request.precision] = agrees
+    return (partial(prepared, chosen=chosen), size) if agrees else None
+
+
+def _check_gradient(model: str, logits_of: Function, x: Tensor, gradient: Tensor) -> None:
+    """Without one the attack would return mere noise, and the model would look robust."""
+    sizes = gradient.abs().amax((1, 2, 3))
+    if float(sizes.min()) > 0:
+        return
+    with torch.no_grad():
+        logits = logits_of(x[:2])
+    # A new network with a head of zeros has no gradient either, and nothing to hide.
+    if bool((logits == logits[0, 0]).all()):
+        return
+    if not (sizes > 0).any():
+        raise RobustvitError(f'{model} gives no gradient to follow; use "fast" or "square"')
+    problem = f"{model} gives no gradient for some images, which stay unattacked"
+    warnings.warn(f'{problem}; "fast" has other ways', stacklevel=1)
 
 
 def _look_at(model: Classifier, x: Tensor) -> tuple[_Traits, bool]:
@@ -131,22 +158,16 @@ def _look_at(model: Classifier, x: Tensor) -> tuple[_Traits, bool]:
     snapshot = Snapshot([] if probe.profile.is_library_model else [model.network])
     logits_of = partial(traits.logits, model.network)
     with naming_failures(model, x[:2]):
-        logits, gradient = _first_gradient(logits_of, x[:2])
-    # A new network with a head of zeros has no gradient either, and nothing to hide.
-    is_blank = logits.requires_grad and bool((logits == logits[0, 0]).all())
-    if not (gradient.nan_to_num(0).any() or is_blank):  # the attack would return mere noise
-        raise RobustvitError(
-            f'{model.name} gives no gradient for this attack to follow; use "fast" or "square"'
-        )
+        gradient = _first_gradient(logits_of, x[:2])
     if x.is_cpu and (stem := find_stem(model.network)):
         with suppress(RuntimeError), fast_stem(model.network.get_submodule(stem)):
-            error = (_first_gradient(logits_of, x[:2])[1] - gradient).norm()
+            error = (_first_gradient(logits_of, x[:2]) - gradient).norm()
             traits = replace(traits, stem=stem if error <= 1e-3 * gradient.norm() else None)
     return traits, not (model.hidden_parts or snapshot.changed())
 
 
 @torch.enable_grad()
-def _first_gradient(logits_of: Function, x: Tensor) -> tuple[Tensor, Tensor]:
+def _first_gradient(logits_of: Function, x: Tensor) -> Tensor:
     with private_generators(0, x.device):  # so that a call's draws do not depend on being the first
         logits = logits_of(x := x.clone().requires_grad_())
-        return logits, input_gradient(log_odds(logits, logits.argmax(1)), x)
+        return input_gradient(log_odds(logits, logits.argmax(1)), x)

@@ -1,6 +1,6 @@
 """One call of `robustvit.attack`, and what both ways of running it check first."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,7 +34,9 @@ class Request:
     def classifier(self) -> Classifier:
         found, (_, channels, *size) = load(self.model, **self.settings), self.x.shape
         if found.is_plain_module:
-            found.preprocessing = replace(found.preprocessing, size=(*size,), channels=channels)
+            found.preprocessing = found.preprocessing.updated(
+                {"size": size, "channels": channels}, "x"
+            )
         if not found.classes:
             found.adapter.classes = max(
                 MAX_UNSTATED_CLASSES, 0 if self.y is None else int(self.y.max()) + 1

@@ -33,6 +33,7 @@ MNIST = ((0.1307,), (0.3081,))
 FOR_ANY_IMAGES = (((0.0,), (1.0,)), ((0.5,), (1.0,)), ((0.5,), (0.5,)), ((0.0,), (1 / 255,)))
 # For an image that is unreadable, or whose outputs are not finite.
 NO_CLASS = -1
+MIN_IMAGES_FOR_CONSTANT, MAX_IMAGES_FOR_CONSTANT = 10, 64
 MODEL_LIBRARIES = ("timm.models.", "torchvision.models.", "transformers.models.")
 
 
@@ -50,7 +51,22 @@ def doubts_about(model: PreparedModel, selection: Selection) -> tuple[str | None
     if not selection.images.labelled:
         return None, None
     ours = _Predictions(model, model.classifier, selection.images)
-    return _at_chance(ours), _better_setting(ours, selection.available)
+    return _at_chance(ours) or _constant(ours), _better_setting(ours, selection.available)
+
+
+def _constant(ours: "_Predictions") -> str | None:
+    """Such a model is right on its one class whatever an attack does, and so looks robust."""
+    spread = ours.images.spread_order(seed=0)
+    only = ours.classes(spread[:1])[0]
+    others = spread[ours.labels[spread] != only][:MAX_IMAGES_FOR_CONSTANT]
+    if len(others) < MIN_IMAGES_FOR_CONSTANT or ours.images.adversarial:
+        return None
+    if any((ours.classes(others[:count]) != only).any() for count in (1, 4, len(others))):
+        return None
+    text = f"{ours.model.name} gives one class to all {len(others)} images of other classes tried"
+    if ours.model.classifier.adapter.gives_probability is None:
+        return text
+    return f"{text}. A single output must be a logit or a probability; or else return two logits"
 
 
 def _better_setting(ours: "_Predictions", available: ImageSet) -> str | None:

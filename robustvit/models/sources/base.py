@@ -59,7 +59,9 @@ def find_source(given: Any) -> ModelSource:
     if (path := Path(given).expanduser()).is_dir():
         raise RobustvitError(f"{given} is a folder; name the checkpoint inside it")
     if path.suffix or "/" in given:
-        raise RobustvitError(f"{given}: no such file")
+        is_hub_like = given.count("/") == 1 and not path.parent.is_dir() and not path.suffix
+        hint = f"; a model on the hub is hf:{given}" if is_hub_like else ""
+        raise RobustvitError(f"{given}: no such file{hint}")
     raise RobustvitError(
         f"{given} is neither a file nor a model; {suggestion(given, named_models())}"
     )

@@ -56,9 +56,13 @@ class FunctionModule(nn.Module):
             self._as_input = self._input_form(x.detach())
         output = self.function(self._as_input(x.clone()))  # it may write to its input
         if _passes_gradients(output):
+            if isinstance(output, list) and all(getattr(row, "ndim", 0) == 1 for row in output):
+                output = torch.stack(output)  # a row for each image
             return output.to(x.device) if isinstance(output, Tensor) else output
         if (array := np.asarray(output)).dtype.kind in "SU":
             raise UnusableOutput("returns names; return each class's index, or the scores")
+        if array.size == len(x) and not (array % 1).any():  # scikit-learn may give 3.0 for 3
+            array = array.astype(np.int64)
         return torch.tensor(array, device=x.device)
 
     def _input_form(self, x: Tensor) -> Callable[[Tensor], Any]:

@@ -31,6 +31,7 @@ def test_a_function_to_labels_is_attacked_by_its_decisions():
     cell = "{attack: rays, eps: 0.25, queries: 100}"
     expected = counts(hard_model(), cell)
     assert counts(labels, cell) == expected and expected[1] < expected[0]
+    assert counts(lambda x: np.array(labels(x), float), cell) == expected
     found = robustvit.attack(labels, X, Y, "rays", eps=0.25, queries=100)
     assert (hard_model()(found).argmax(1) == Y).sum() == pytest.approx(expected[1], abs=2)
 
