@@ -36,8 +36,9 @@ gpu-check:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-# torchattacks, a test oracle, pins a version of requests that would break the hub client.
+# torchattacks pins a version of requests that would break the hub client. The other two ask for
+# much that the tests do not use.
 .venv/.installed-dev: .venv/.installed
 	$(BIN)/pip install --quiet --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps torchattacks==3.5.1
+	$(BIN)/pip install --quiet --no-deps torchattacks==3.5.1 robustbench==1.1.1 imagecorruptions-imaug
 	touch $@

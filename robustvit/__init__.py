@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from robustvit.models.loading import load
     from robustvit.reporting.results import Results, open_run
     from robustvit.segmentation.evaluation import evaluate_segmenters
+    from robustvit.segmentation.robustness import attack_segmenters
     from robustvit.segmentation.training import train_segmenter
     from robustvit.training.train import train
 
@@ -23,6 +24,7 @@ __all__ = [
     "Results",
     "RobustvitError",
     "attack",
+    "attack_segmenters",
     "evaluate",
     "evaluate_segmenters",
     "inspect_attention",
@@ -45,6 +47,7 @@ _HOMES = {
     "train": "training.train",
     "inspect_attention": "inspection.attention",
     "inspect_puzzle": "inspection.puzzle",
+    "attack_segmenters": "segmentation.robustness",
     "train_segmenter": "segmentation.training",
     "evaluate_segmenters": "segmentation.evaluation",
 }

@@ -125,7 +125,9 @@ def _over_seeds(summary: Summary, ours: list[str], theirs: list[str], cell: str)
 def _all_pairs(summary: Summary) -> Iterator[Comparison]:
     groups = {name: seeds(summary, name) for name in summary.manifest["groups"]}
     sides = groups or {target: [target] for target in summary.manifest["asked"]}
-    for (baseline, target), name in product(combinations(sides, 2), summary.cells):
+    # mCE would only repeat the comparison of the mean accuracy.
+    cells = [name for name, cell in summary.leading_cells.items() if cell["figure"] != "error"]
+    for (baseline, target), name in product(combinations(sides, 2), cells):
         if not is_comparable(summary, sides[baseline] + sides[target], name):
             continue
         if groups:

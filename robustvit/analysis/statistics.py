@@ -40,6 +40,15 @@ def mean_percent(shares: np.ndarray) -> Estimate:
     return jackknife(100 * shares.mean(), 100 * without_each, 0)
 
 
+def mean_with_interval(values: np.ndarray) -> Estimate:
+    """Student's, for values that are never negative. NaN for too few of them."""
+    mean, n = float(values.mean()), len(values)
+    if n < MIN_IMAGES_FOR_JACKKNIFE:
+        return mean, np.nan, np.nan
+    reach = float(special.stdtrit(n - 1, 1 - LEVEL / 2) * values.std(ddof=1) / n**0.5)
+    return mean, max(mean - reach, 0), mean + reach
+
+
 def estimate_text(estimate: Estimate, signed: bool = False) -> str:
     value, span = ("{:+.1f}", " ({:+.1f} to {:+.1f})") if signed else ("{:.1f}", " ({:.1f}–{:.1f})")
     return (value if np.isnan(estimate[1]) else value + span).format(*estimate)

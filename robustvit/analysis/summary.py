@@ -10,11 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from robustvit.analysis.corruptions import MCE, baseline, mean_cells
 from robustvit.analysis.statistics import interval
 from robustvit.analysis.worst_case import distance_limit, worst_case_cells
 from robustvit.errors import RobustvitError, some_of
 from robustvit.runs.identity import conflict, merged, tell_targets_apart
-from robustvit.runs.manifest import MANIFEST_FILE, CellRecord, Manifest, has_top1, read_manifest
+from robustvit.runs.manifest import (
+    MANIFEST_FILE,
+    CellRecord,
+    Manifest,
+    has_top1,
+    is_attack,
+    read_manifest,
+)
 from robustvit.runs.outcomes import Outcomes, read_outcomes
 from robustvit.runs.reuse import listed_count
 
@@ -146,10 +154,14 @@ class Summary:
                     self.verdicts[pair].add(outcomes)
 
         worst_cases = worst_case_cells(self.manifest["cells"])
-        self.cells = self.manifest["cells"] | worst_cases
+        means = mean_cells(self.manifest)
+        self.cells = self.manifest["cells"] | worst_cases | means
         for target, name in product(self.manifest["asked"], worst_cases):
             if self.members(target, name):
                 self.verdicts[target, name] = self._worst_case(target, name)
+        for target, name in product(self.manifest["asked"], means):
+            if len(self.members(target, name)) == len(means[name]["averages"]):
+                self.verdicts[target, name] = self._mean(target, name)
         self._results = {pair: self._result(*pair) for pair in self.verdicts}
 
     @property
@@ -158,7 +170,18 @@ class Summary:
 
     @property
     def worst_cases(self) -> list[Result]:
-        return [row for row in self._results.values() if row.cell not in self.manifest["cells"]]
+        return [row for row in self._results.values() if "members" in self.cells[row.cell]]
+
+    @property
+    def means(self) -> list[Result]:
+        """Each corruption over its severities, and all of them together."""
+        return [row for row in self._results.values() if "averages" in self.cells[row.cell]]
+
+    @property
+    def leading_cells(self) -> dict[str, CellRecord]:
+        """Without those that a mean stands for."""
+        parts = {name for cell in self.cells.values() for name in cell.get("averages", ())}
+        return {name: cell for name, cell in self.cells.items() if name not in parts}
 
     @property
     def complete(self) -> bool:
@@ -174,7 +197,7 @@ class Summary:
 
     def members(self, target: str, cell: str) -> list[str]:
         """The attacks behind a cell that this target has faced: several for a worst case."""
-        names = self.cells[cell].get("members", [cell])
+        names = self.cells[cell].get("members", self.cells[cell].get("averages", [cell]))
         return [name for name in names if (target, name) in self.verdicts]
 
     def _worst_case(self, target: str, name: str) -> Verdicts:
@@ -196,29 +219,53 @@ class Summary:
                 worst.share = np.fmin(worst.share, verdicts.share)
         return worst
 
+    def _mean(self, target: str, name: str) -> Verdicts:
+        """An image's `share` is its mean over the parts: of being right, or of weighted error."""
+        parts = {part: self.verdicts[target, part] for part in self.members(target, name)}
+        values = [verdicts.expected(verdicts.top1).astype(float) for verdicts in parts.values()]
+        if self.cells[name]["figure"] == "error":
+            kinds = (self.cells[part]["parameters"]["kind"] for part in parts)
+            values = [
+                (1 - v) / baseline(self.manifest, k) for v, k in zip(values, kinds, strict=True)
+            ]
+        mean = Verdicts.empty(self.n)
+        mean.label, mean.share = next(iter(parts.values())).label, np.mean(values, 0)
+        mean.done = np.all([verdicts.done for verdicts in parts.values()], 0)
+        mean.faulty = np.any([verdicts.faulty for verdicts in parts.values()], 0)
+        return mean
+
     def sources(self, target: str, cell: str) -> list[str]:
         """Its members, and the other attacks that may have a success within its budget."""
         others = self.cells[cell].get("others", [])
         return self.members(target, cell) + [n for n in others if (target, n) in self.verdicts]
+
+    def mce(self, target: str) -> float | None:
+        """The mean corruption error in percent, once a whole published set is finished."""
+        has_it = (target, MCE) in self.verdicts and self[target, MCE].complete
+        return 100 * float(self.shown(target, MCE).mean()) if has_it else None
 
     def shown(self, target: str, cell: str) -> np.ndarray:
         """For each image, the value that the cell's figure sums up."""
         verdicts, figure = self.verdicts[target, cell], self.cells[cell]["figure"]
         if figure == "distance":
             return verdicts.smallest
-        return verdicts.expected(getattr(verdicts, figure))
+        return verdicts.expected(verdicts.top1 if figure == "top1" else verdicts.robust)
 
     def _result(self, target: str, cell_id: str) -> Result:
         verdicts, cell = self.verdicts[target, cell_id], self.cells[cell_id]
         n = int(verdicts.done.sum())
         row: dict[str, Any] = {key: value for key, value in cell.items() if key in SHOWN_SETTINGS}
         row |= {"n": n, "errors": int(verdicts.faulty.sum()), "labelled": self.labelled}
-        if n == self.n:
+        if n == self.n and cell["figure"] == "error":
+            row["complete"] = True
+        elif n == self.n:
             expected = float(verdicts.expected(verdicts.robust).sum())
             correct = round(expected)
             row |= {"complete": True, "correct": correct, "accuracy": 100 * expected / n}
             row["ci_low"], row["ci_high"] = interval(correct, n)
-            row |= _attack_figures(verdicts, cell) if cell["norm"] else {}
+            row |= (
+                _attack_figures(verdicts, cell) if cell["norm"] and "averages" not in cell else {}
+            )
         return Result(target, cell_id, **row)
 
 
@@ -244,7 +291,7 @@ def _attack_figures(verdicts: Verdicts, cell: CellRecord) -> dict[str, float]:
         right = float(verdicts.expected(verdicts.top1).sum())
         figures["top1"] = 100 * right / n
         figures["top1_ci_low"], figures["top1_ci_high"] = interval(round(right), n)
-    if not (attacked := verdicts.clean_correct).any():
+    if not (attacked := verdicts.clean_correct).any() or not is_attack(cell):
         return figures
     figures["success_rate"] = 100 * int(verdicts.flipped.sum()) / int(attacked.sum())
     if cell["targeted"] and "members" not in cell:

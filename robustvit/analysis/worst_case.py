@@ -2,7 +2,7 @@
 
 import math
 
-from robustvit.runs.manifest import CLEAN_CELL, CellRecord, ModelRecord
+from robustvit.runs.manifest import CLEAN_CELL, CellRecord, ModelRecord, is_attack
 from robustvit.threats.budgets import budget_label, is_unbounded, largest_distance_within
 
 # Whoever has the gradients can also make queries, and craft on a surrogate.
@@ -20,7 +20,7 @@ def worst_case_cells(cells: dict[str, CellRecord]) -> dict[str, CellRecord]:
     found: dict[str, CellRecord] = {}
     for cell in cells.values():
         threat, norm, eps = cell["threat"], cell["norm"], cell["eps"]
-        if not (eps and norm) or is_unbounded(norm, eps):
+        if not (eps and norm and is_attack(cell)) or is_unbounded(norm, eps):
             continue
         name = f"worst/{threat}-{norm}-{budget_label(eps, norm)}"
         allowed = {n: c for n, c in cells.items() if c["threat"] in ATTACKS_OPEN_TO[threat]}

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from robustvit.attacks.base import ATTACKS, AnyNorm, State, Stepper
+from robustvit.attacks.apgd_l1 import SparseAPGD
+from robustvit.attacks.base import ATTACKS, AnyNorm, Attack, State, Stepper
 from robustvit.attacks.randomness import noise_like
 from robustvit.attacks.selection import select
 from robustvit.config.fields import Count, PixelDistance
@@ -21,6 +22,7 @@ class APGD(AnyNorm, Stepper):
     """PGD with momentum, which halves its step size when the loss stops rising.
 
     Croce and Hein, 2020: https://arxiv.org/abs/2003.01690
+    In L1 it is their sparse version of 2021: https://arxiv.org/abs/2103.01208
 
     Args:
         eps: The budget, on the [0,1] pixel scale.
@@ -29,9 +31,17 @@ class APGD(AnyNorm, Stepper):
     """
 
     name, title = "apgd", "APGD-CE"
+    takes_sparse_norms = True
 
     eps: PixelDistance
     steps: Count = 100
+
+    def stages(self, classes: int) -> list[Attack]:
+        if not self.threat.is_sparse:
+            return [self]
+        # The main run keeps to the budget only at its end, so a short one takes the easy images.
+        short = SparseAPGD(eps=self.eps, steps=max(self.steps // 5, 1), widened=False)
+        return [short, SparseAPGD(eps=self.eps, steps=self.steps, widened=True)]
 
     def init(self, state: State, clean_logits: Tensor) -> State:
         clean, step = state["clean"], state["step"]

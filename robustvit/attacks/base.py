@@ -69,6 +69,8 @@ class Attack:
     norm = DEFAULT_NORM
     threat: ClassVar[ThreatModel]
     uses_gradient = True
+    # It searches for a point that fools the model. `attacks.measures` has the kinds that do not.
+    searches = True
     # Its first point is the clean image and its loss is the default, so cells share that gradient.
     starts_clean: ClassVar[bool] = False
     # A run with fewer `steps` is the beginning of a run with more, so cells share the longest.
@@ -79,6 +81,8 @@ class Attack:
     returns_last: ClassVar[bool] = False
     # It shows the model a transformed image, so only another model can judge the result.
     only_transfers: ClassVar[bool] = False
+    # It needs a ViT, whose gradient it follows as `models.damped_vit` gives it.
+    damps_tokens: ClassVar[bool] = False
     # It has no budget, and searches for each image's smallest perturbation.
     finds_smallest: ClassVar[bool] = False
     # It keeps to the decision boundary, where fp32 would have to decide every step anyway.
@@ -194,19 +198,23 @@ class AnyNorm(Attack):
     threat: ClassVar[Norm]
     # The norms that it works in, if not all.
     only_norms: ClassVar[tuple[str, ...]] = ()
+    # It has steps of its own for a norm such as L1, in which plain ones would get nowhere.
+    takes_sparse_norms: ClassVar[bool] = False
 
     norm: AnyCase[str] = DEFAULT_NORM
 
     def __post_init__(self) -> None:
         if type(self).norm != DEFAULT_NORM:  # a subclass has fixed it
             object.__setattr__(self, "norm", type(self).norm)
-        elif self.norm not in self.norms():
+        if self.norm in norm_names() and self.norm not in self.norms():
+            raise ValueError(f"{self.name} works only in {' and '.join(self.norms())}")
+        if self.norm not in (*self.norms(), type(self).norm):
             raise ValueError(f"norm: {self.norm} is unknown; {suggestion(self.norm, self.norms())}")
         super().__post_init__()
 
     @classmethod
     def norms(cls) -> Sequence[str]:
-        return cls.only_norms or norm_names()
+        return cls.only_norms or norm_names(cls.takes_sparse_norms)
 
     @property
     def full_name(self) -> str:
@@ -348,5 +356,5 @@ class WholeBatch(Attack, ABC):
 
 
 def unknown_norm(kind: type, norm: str) -> str:
-    known = " and ".join(norm_names())
+    known = ", ".join(norm_names())
     return f"{kind.__name__} works in the norm {norm}, and only budgets in {known} can be checked"

@@ -39,6 +39,11 @@ def make_attack(name: str, values: dict[str, Any], place: str) -> Attack:
     return parse(kind, values, place, max_distance=threat.max_distance)
 
 
+def registered_kind(name: object) -> type[Attack]:
+    """The class that is registered as `name`, or else the base of them all."""
+    return ATTACKS.get(str(name).lower(), Attack)
+
+
 def fallback_attack(eps: float, norm: str) -> Attack:
     """The attack that takes over where a gradient is missing or masked."""
     (kind,) = (kind for kind in ATTACKS.values() if vars(kind).get("is_fallback"))

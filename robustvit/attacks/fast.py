@@ -95,7 +95,7 @@ class Fast(AnyNorm, MultiRound):
     """
 
     name, title, version = "fast", "Fast", 2
-    is_adaptive = is_fallback = is_scale_invariant = shares_budgets = True
+    is_adaptive = is_fallback = is_scale_invariant = shares_budgets = takes_sparse_norms = True
 
     eps: PixelDistance
     steps: Count = 24

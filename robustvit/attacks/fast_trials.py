@@ -25,7 +25,7 @@ class Ascent(AnyNorm, Stepper):
     on a cosine from `first_step` to `last_step`, which are shares of the budget.
     """
 
-    returns_best = True
+    returns_best = takes_sparse_norms = True
     stream = "ascent"
 
     eps: float
@@ -69,7 +69,7 @@ class GatedSquare(AnyNorm, Square):
     by itself, and as a share of the gradients'.
     """
 
-    stream = "gated square"
+    stream, takes_sparse_norms = "gated square", True
 
     gates: tuple[tuple[int, float, float], ...]
     rescale_schedule: bool = False

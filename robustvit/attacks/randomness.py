@@ -41,6 +41,11 @@ def noise_like(x: Tensor, key: Tensor, step: Tensor) -> Tensor:
     return (2 * uniform(key, step, x.shape[1:].numel()) - 1).view(x.shape)
 
 
+def gaussian_like(x: Tensor, key: Tensor, step: Tensor) -> Tensor:
+    """Standard normal noise."""
+    return (noise_like(x, key, step) + 2**-24).erfinv() * 2**0.5
+
+
 def random_start(state: dict[str, Tensor], threat: Norm, eps: float) -> Tensor:
     """A random point within `eps` of each clean image of an attack's `state`."""
     clean, key, step = state["clean"], state["key"], state["step"]

@@ -31,6 +31,7 @@ class RayS(AnyNorm, Stepper):
     """
 
     name, title = "rays", "RayS"
+    takes_sparse_norms = True  # `fast` needs it in every norm
     uses_gradient = False
     ends_at_success = queries_outside_budget = needs_fp32 = True
 

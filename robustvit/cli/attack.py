@@ -30,16 +30,16 @@ from robustvit.cli.help import GroupedCommand
 @options.selection_options
 @click.option("--only", multiple=True, metavar="GLOB,...", help="Cells to run, such as 'pgd*'.")
 @click.option("--eps", multiple=True, metavar="8/255", help="Replaces the budgets. Repeatable.")
+@click.option(
+    "--sigma",
+    metavar="0.25",
+    help="The noise of --suite certify.  [default: the training's, or 0.25]",
+)
 @options.description_options
 @options.seed_option
 @options.batch_option
 @options.device_option
-@click.option(
-    "--precision",
-    type=click.Choice(["auto", "fp32", "fp16", "bf16"]),
-    default="auto",
-    help="The number format of the search. fp32 decides whatever is near the boundary.",
-)
+@options.precision_option
 @options.compile_option
 @click.option("--cache/--no-cache", default=True, help="Keep transfer images for other targets.")
 @options.verdict_options

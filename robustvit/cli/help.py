@@ -9,9 +9,9 @@ SECTIONS = {
     "Models": "--target --surrogate --stand-in --model --init",
     "Data": "--data --split --limit --labels --label-column --label-base --restrict-classes "
     "--crop-pct --skip-unreadable",
-    "Attacks": "--suite --attack --eps --only",
-    "Training": "--recipe --epochs --jigsaw --eta --mask-ratio --pretext --adversarial --overfit "
-    "--set",
+    "Attacks": "--suite --attack --eps --sigma --steps --only",
+    "Training": "--recipe --epochs --jigsaw --eta --mask-ratio --pretext --adversarial --noise "
+    "--overfit --set",
     "What a model's file does not say": "--arch --weights-key --ema --classes --input-size "
     "--channels --mean --std --allow-chance",
     "Pictures": "--show --heads --colours --resolution --plots",

@@ -42,8 +42,8 @@ targets_option = click.option(
     multiple=True,
     required=True,
     metavar="MODEL",
-    help="A checkpoint, a name from `robustvit list`, timm:NAME, torchvision:NAME, hf:OWNER/NAME "
-    "or module:function. Repeatable.",
+    help="A checkpoint, a name from `robustvit list`, timm:NAME, torchvision:NAME, hf:OWNER/NAME, "
+    "robustbench:NAME or module:function. Repeatable.",
 )
 data_option = click.option(
     "--data",
@@ -119,6 +119,12 @@ seed_option = click.option(
 )
 device_option = click.option(
     "--device", metavar="cpu|cuda[:N]", help="Where to compute.  [default: CUDA if present]"
+)
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(["auto", "fp32", "fp16", "bf16"]),
+    default="auto",
+    help="The number format of the search. fp32 decides whatever is near the boundary.",
 )
 compile_option = click.option(
     "--compile/--no-compile",

@@ -10,7 +10,7 @@ from robustvit.cli.train import as_keywords, loop_options
 
 @click.group(cls=Group)
 def segment() -> None:
-    """Train and score Segmenter on a DeiT or Jigsaw-ViT."""
+    """Train, score and attack Segmenter on a DeiT or Jigsaw-ViT."""
 
 
 @segment.command()
@@ -42,29 +42,70 @@ def train(**settings: Any) -> None:
     train_segmenter(progress=True, **keywords)
 
 
-@segment.command("eval")
+scoring_options = options.together(
+    click.option(
+        "--target",
+        "model",
+        multiple=True,
+        required=True,
+        metavar="FILE",
+        help="A segmenter's checkpoint. Repeatable.",
+    ),
+    click.option(
+        "--data", metavar="DIR", help="Images and annotations.  [default: the checkpoint's own]"
+    ),
+    options.base_option,
+    options.split_option,
+    click.option("--limit", type=options.COUNT, help="Score a seeded sample of this many images."),
+    options.skip_option,
+    click.option(
+        "--stride", type=options.COUNT, help="Pixels between windows.  [default: one window]"
+    ),
+    click.option(
+        "--show", type=options.COUNT, default=6, show_default=True, help="Images to draw."
+    ),
+    options.seed_option,
+    options.device_option,
+)
+
+
+@segment.command()
+@scoring_options
 @click.option(
-    "--target",
-    "model",
+    "--eps",
     multiple=True,
-    required=True,
-    metavar="FILE",
-    help="A segmenter's checkpoint. Repeatable.",
+    default=["4/255"],
+    metavar="4/255",
+    help="The budget in L∞. Repeatable.  [default: 4/255]",
 )
 @click.option(
-    "--data", metavar="DIR", help="Images and annotations.  [default: the checkpoint's own]"
+    "--steps",
+    type=options.COUNT,
+    default=100,
+    show_default=True,
+    help="For each of the three losses.",
 )
-@options.base_option
-@options.split_option
-@click.option("--limit", type=options.COUNT, help="Score a seeded sample of this many images.")
-@options.skip_option
-@click.option("--stride", type=options.COUNT, help="Pixels between windows.  [default: one window]")
-@click.option("--show", type=options.COUNT, default=6, show_default=True, help="Images to draw.")
+@options.precision_option
+@click.option(
+    "--out",
+    type=Path,
+    default="reports/segmentation-attack",
+    show_default=True,
+    metavar="DIR",
+    help="For the outcomes, the report and the overlays.",
+)
+def attack(**settings: Any) -> None:
+    """Print pixel accuracy and mIoU under attack. The same command resumes a stopped run."""
+    from robustvit.segmentation.robustness import attack_segmenters
+
+    _print(attack_segmenters(progress=True, **settings), settings["out"])
+
+
+@segment.command("eval")
+@scoring_options
 @click.option(
     "--save-predictions", is_flag=True, help="Save the masks as PNG files, like the annotations."
 )
-@options.seed_option
-@options.device_option
 @click.option(
     "--out",
     type=Path,
@@ -75,10 +116,14 @@ def train(**settings: Any) -> None:
 )
 def evaluate(**settings: Any) -> None:
     """Print pixel accuracy and mIoU for each target, and draw overlays."""
-    from robustvit.reporting.terminal import print_notes, print_table
     from robustvit.segmentation.evaluation import evaluate_segmenters
 
-    scores = evaluate_segmenters(progress=True, **settings)
+    _print(evaluate_segmenters(progress=True, **settings), settings["out"])
+
+
+def _print(scores: Any, out: Path) -> None:
+    from robustvit.reporting.terminal import print_notes, print_table
+
     print_table(scores.table)
     print_notes(scores.notes)
-    click.echo(f"Report: {settings['out'] / 'segmentation.md'}, with overlays.png")
+    click.echo(f"Report: {out / 'segmentation.md'}, with overlays.png")

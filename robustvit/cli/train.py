@@ -44,6 +44,9 @@ training_options = options.together(
     ),
     click.option("--classes", metavar="FILE", help="The classes of bare --init weights, in order."),
     click.option("--adversarial", metavar="4/255", help="Train on PGD images of this budget."),
+    click.option(
+        "--noise", metavar="0.25", help="Train under this Gaussian noise, for --suite certify."
+    ),
     loop_options,
 )
 

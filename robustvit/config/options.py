@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from robustvit.config.fields import Count, Number, OneOrMore, WholeNumber, as_list
 from robustvit.config.parsing import check_keys, flat_fields, parse
@@ -75,6 +75,7 @@ class AttackOptions:
     stand_in: Any = None
     only: CommaSeparated = ()
     eps: CommaSeparated = ()
+    sigma: Annotated[Number, Field(gt=0)] | None = None
 
 
 @dataclass(frozen=True)

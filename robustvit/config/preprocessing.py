@@ -12,7 +12,7 @@ from robustvit.errors import RobustvitError
 
 # Up to this side, ImageNet's backbones would see mostly interpolation.
 MAX_SMALL_IMAGE_SIDE = 64
-CropMode = Literal["center", "squash", "border"]
+CropMode = Literal["center", "squash", "border", "unscaled"]
 Interpolation = Literal["bicubic", "bilinear", "nearest", "lanczos"]
 
 
@@ -70,7 +70,9 @@ class Preprocessing:
         mean, std = (" ".join(f"{v:.4g}" for v in values) for values in (self.mean, self.std))
         return (
             f"{self.channels}×{self.size[0]}×{self.size[1]} input",
-            f"{self.interpolation} resize and {self.crop_mode} crop {self.crop_pct:g}",
+            "a central crop without resizing"
+            if self.crop_mode == "unscaled"
+            else f"{self.interpolation} resize and {self.crop_mode} crop {self.crop_pct:g}",
             f"mean {mean} and std {std}",
         )
 

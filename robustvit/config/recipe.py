@@ -26,6 +26,7 @@ from robustvit.errors import RobustvitError
 
 # Each group says one thing in several units, so setting one clears the others.
 ALTERNATIVES = (("epochs", "steps"), ("warmup_share", "warmup_epochs", "warmup_steps"))
+MAX_NOISE = 2
 
 
 class Needs(StrEnum):
@@ -87,12 +88,19 @@ class LossRecipe:
     jigsaw_positions: Annotated[ForJigsaw[bool], Needs.VIT] = False
     adversarial: PixelDistance | None = None
     adversarial_steps: Annotated[ForClassifiers[Count], Needs.ADVERSARIAL] = 3
+    noise: ForClassifiers[NonNegative | None] = None
     forget_rate: Annotated[ForClassifiers[Share], Needs.CO_TEACHING] = 0.2
     smoothing: Share = 0.1
 
     def __post_init__(self) -> None:
         if self.adversarial and self.objective != "supervised":
             raise ValueError(f"adversarial training does not combine with {self.objective}")
+        if self.noise and (self.adversarial or self.objective != "supervised"):
+            raise ValueError("noise combines only with plain supervised training")
+        if self.noise and self.noise > MAX_NOISE:
+            raise ValueError(
+                f"pixels run from 0 to 1, so a noise of {self.noise:g} would drown them"
+            )
 
 
 @dataclass(frozen=True)

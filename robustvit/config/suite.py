@@ -12,7 +12,13 @@ from robustvit.errors import RobustvitError
 
 Figure = AnyCase[Literal["robust", "top1"]]
 # Suites that run together must agree on these.
-SHARED_KEYS = ("preprocessing", "surrogate_preprocessing", "transfer_figure", "whitebox_figure")
+SHARED_KEYS = (
+    "preprocessing",
+    "surrogate_preprocessing",
+    "transfer_figure",
+    "whitebox_figure",
+    "leaderboard",
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class SuiteFile:
     transfer: OneOrMore[dict] = ()
     surrogates: OneOrMore[str] = ()
     ensemble: bool = False
+    leaderboard: AnyCase[Literal["linf", "l2"]] | None = None
     transfer_figure: Figure = "robust"
     whitebox_figure: Figure = "robust"
     preprocessing: PreprocessingChanges = field(default_factory=dict)

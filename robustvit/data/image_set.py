@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
@@ -53,6 +53,9 @@ class ImageSet:
     thread_safe: bool = True
     # The files behind a Dataset's images, before its transforms.
     originals: Callable[[int], bytes] | None = field(default=None, repr=False)
+    # Of a published set of corruptions: a reader for each version of the images, such as fog-3.
+    # `reader` then gives the mildest, since there are no clean images.
+    versions: Mapping[str, Callable[[int], Raw]] = field(default_factory=dict, repr=False)
     # Each image's index for `reader`, if this is a subset.
     rows: np.ndarray | None = field(default=None, repr=False)
     # The hashes of the stored files, once they have been compared with others.
@@ -85,6 +88,11 @@ class ImageSet:
         except OSError as error:
             cause = error.strerror or error
             raise Unreadable(f"{self.names[index]} does not open ({cause})") from error
+
+    def version(self, name: str) -> Self:
+        """The same images under one of their `versions`."""
+        names = [f"{name}: {image}" for image in self.names]
+        return replace(self, names=names, reader=self.versions[name], hashes=None, shapes=None)
 
     def noting(self, *notes: str) -> Self:
         return replace(self, notes=(*self.notes, *notes))

@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from timm.data.transforms_factory import transforms_imagenet_eval
 from torch import Tensor
-from torchvision.transforms import Compose
+from torchvision.transforms import CenterCrop, Compose
 from torchvision.transforms.functional import pil_to_tensor
 
 from robustvit.config.preprocessing import Preprocessing
@@ -40,6 +40,8 @@ def to_input(raw: Raw, name: str, preprocessing: Preprocessing) -> Tensor:
 
 @cache
 def _resize_and_crop(preprocessing: Preprocessing) -> Compose:
+    if preprocessing.crop_mode == "unscaled":
+        return Compose([CenterCrop(preprocessing.size)])
     steps = transforms_imagenet_eval(
         img_size=preprocessing.size,
         crop_pct=preprocessing.crop_pct,

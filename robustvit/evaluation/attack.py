@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from robustvit.attacks.base import Attack, Stepper
-from robustvit.attacks.factory import make_attack
+from robustvit.attacks.factory import make_attack, registered_kind
 from robustvit.config.options import Precision
 from robustvit.config.parsing import convert
 from robustvit.data.arrays import class_labels, outside_unit_range
@@ -86,6 +86,8 @@ def attack(
 
 def _parsed(name: str, precision: str, *values: tuple[str, Any]) -> Attack:
     convert(precision, Precision, "precision")
+    if not registered_kind(name).searches:
+        raise RobustvitError(f"{name} makes no adversarial images; use `robustvit.evaluate`")
     return make_attack(convert(name, str, "name"), dict(values), name)
 
 

@@ -4,11 +4,13 @@ import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, overload
 
 import torch
 
+from robustvit.attacks.measures import ImageChange, Measure
 from robustvit.backends.choice import choose_device
 from robustvit.config.fields import as_list
 from robustvit.config.options import EvaluationOptions
@@ -27,7 +29,7 @@ from robustvit.evaluation.plan.cells import read_suites
 from robustvit.evaluation.plan.estimate import describe_plan, repays_compiling
 from robustvit.evaluation.plan.jobs import plan_jobs
 from robustvit.evaluation.prepare.manifest import describe_run
-from robustvit.evaluation.prepare.run_folder import choose_folder
+from robustvit.evaluation.prepare.run_folder import beside_older_versions, choose_folder
 from robustvit.evaluation.prepare.setup import Setup, set_up
 from robustvit.evaluation.prepare.surrogates import check_surrogates
 from robustvit.models.specs import ModelSpec
@@ -73,6 +75,7 @@ def evaluate(
 
     Keyword Args:
         eps: Budgets, such as "8/255", that replace those of the suite.
+        sigma: The noise of the suite "certify". By default, that of the targets' training, or 0.25.
         only: Patterns, such as "pgd*", for the ids of the cells to run.
         surrogates: The models that transfer attacks are crafted on.
         stand_in: A differentiable model whose gradient adaptive attacks also follow.
@@ -98,7 +101,11 @@ def evaluate(
         RobustvitError: If the input is wrong or ambiguous.
     """
     options, given = parse(EvaluationOptions, keywords), as_list(model)
-    suites = read_suites(as_list(suite), options.attacks.eps)
+    suites = read_suites(as_list(suite), options.attacks.eps, options.attacks.sigma)
+    if options.output.save_adversarial and suites.has(Measure):
+        raise RobustvitError(
+            "--save-adversarial is for attacks; run corruptions and certificates apart"
+        )
     check_surrogates(suites, options.attacks.surrogates)
     device = choose_device(options.compute.device)
     # A module in memory has no name by which to find its folder again.
@@ -110,8 +117,11 @@ def evaluate(
     with ExitStack() as stack:
         stack.enter_context(private_generators(options.images.seed, device))
         stack.enter_context(measuring_on(device))
-        source = DataSource(data, **vars(options.labelling))
+        source = DataSource(
+            data, **vars(options.labelling), wants_corruptions=suites.has(ImageChange)
+        )
         setup = stack.enter_context(set_up(given, source, suites, device, options))
+        setup = replace(setup, cells=beside_older_versions(setup.cells, options.output.out))
         manifest = describe_run(setup, options)
         folder = choose_folder(manifest, suites.name, setup.models, options, reusable)
         if options.output.dry_run:
@@ -148,7 +158,7 @@ def _evaluator(
     # A saved image belongs to one cell, and so does the last point on a random model.
     share_runs = not (saves or any(target.is_random for target in setup.targets))
     jobs = plan_jobs(setup.cells, setup.targets, setup.surrogates, share_runs)
-    backlog = Backlog(setup.targets, jobs, store)
+    backlog = Backlog(setup.targets, jobs, store, has_clean=not images.versions)
     if export := Export(saves, images, backlog) if saves else None:
         size = export.announce()
         if not options.output.dry_run:

@@ -77,6 +77,7 @@ class Checkpoint:
             name=path.name,
             description=f"{self.architecture.name} {kind}" + (", EMA weights" if ema else ""),
             training_data=self.data,
+            training_noise=self.recipe.get("noise"),
             unfinished="resume" in self.training,
         )
 

@@ -39,6 +39,8 @@ class Classifier(nn.Module):
     framework: Framework | None = None
     # Given as a module or a function, so that nothing is known of its input.
     is_plain_module: bool = False
+    # The standard deviation of the Gaussian noise that it was trained under, if any.
+    training_noise: float | None = None
     adapter: OutputAdapter = field(default_factory=OutputAdapter)
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:

@@ -1,7 +1,7 @@
 """The parts of timm's ViT that are computed here by hand, from its private methods and weights.
 
 They give the attention, which timm's fused kernel never shows, and a cheaper last block. When a new
-timm changes its ViT, this file and `backends/vit_blocks.py` are the ones to check.
+timm changes its ViT, this file, `damped_vit.py` and `backends/vit_blocks.py` are the ones to check.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,6 +29,11 @@ def has_class_attention(network: Any) -> bool:
     )
 
 
+def embedded(vit: Any, x: Tensor) -> Tensor:
+    """The tokens that enter the first block."""
+    return vit.norm_pre(vit._pos_embed(vit.patch_embed(x)))
+
+
 def _queries_and_keys(block: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
     attention = block.attn
     parts = attention.qkv(block.norm1(tokens)).unflatten(2, (3, attention.num_heads, -1))
@@ -47,7 +52,7 @@ def class_attention(vit: Any, x: Tensor, joined: bool) -> Tensor:
 
     Joined heads are one wide head, so their logits add up before the one softmax.
     """
-    tokens = vit.blocks[:-1](vit.norm_pre(vit._pos_embed(vit.patch_embed(x))))
+    tokens = vit.blocks[:-1](embedded(vit, x))
     query, key = _queries_and_keys(vit.blocks[-1], tokens)
     logits = (query[:, :, :1] @ key.mT)[:, :, 0] * vit.blocks[-1].attn.scale
     if joined:
@@ -57,7 +62,7 @@ def class_attention(vit: Any, x: Tensor, joined: bool) -> Tensor:
 
 def logits_and_attention(vit: Any, x: Tensor) -> tuple[Tensor, list[Tensor]]:
     """For each block, the log of the attention that each token pays each patch, over all heads."""
-    tokens, received = vit.norm_pre(vit._pos_embed(vit.patch_embed(x))), []
+    tokens, received = embedded(vit, x), []
     for block in vit.blocks:
         paid = attention_map(block, tokens).mean(1)[:, :, vit.num_prefix_tokens :]
         received.append(paid.clamp(min=1e-30).log())

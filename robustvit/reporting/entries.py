@@ -1,11 +1,12 @@
 """One figure of a table: its value, its interval, and the reasons to doubt it."""
 
+import math
 from dataclasses import dataclass
 from string import ascii_lowercase
 
 from robustvit.analysis.audit.checks import MEANINGS
 from robustvit.analysis.conclusions import Conclusions
-from robustvit.analysis.statistics import Estimate, interval, median
+from robustvit.analysis.statistics import Estimate, interval, mean_with_interval, median
 from robustvit.analysis.summary import Summary
 from robustvit.threats.base import THREATS, norm_names
 from robustvit.threats.budgets import distance_text
@@ -55,6 +56,11 @@ def entry(summary: Summary, target: str, cell_id: str) -> Entry:
         attacked = shown[summary.verdicts[target, cell_id].clean_correct]
         middle, low, high = median(attacked if len(attacked) else shown)
         return distance_entry((middle, max(low, 0), high), str(cell["norm"]))
+    if cell["figure"] == "error":
+        mean, low, high = mean_with_interval(100 * shown)
+        return Entry(
+            f"{mean:.1f}", "" if math.isnan(low) else f"{low:.1f}–{high:.1f}", (mean, low, high)
+        )
     share = float(shown.mean())
     low, high = interval(round(share * result.n), result.n)
     return Entry(f"{100 * share:.1f}", f"{low:.1f}–{high:.1f}", (100 * share, low, high))

@@ -7,8 +7,10 @@ from pathlib import Path
 from robustvit.analysis.comparison import Comparison
 from robustvit.analysis.conclusions import Conclusions
 from robustvit.analysis.summary import Result
+from robustvit.reporting.corruptions import corruption_rows
 from robustvit.reporting.html import as_html
 from robustvit.reporting.latex import as_latex, paper_latex
+from robustvit.reporting.leaderboard import submissions
 from robustvit.reporting.markdown import as_markdown, paper_markdown
 from robustvit.reporting.paper import PaperTable, paper_table
 from robustvit.reporting.plots import plots
@@ -73,7 +75,11 @@ def write_reports(conclusions: Conclusions) -> None:
         {"target": target, "check": check, "status": finding.status, "detail": finding.detail}
         for (target, check), finding in conclusions.findings.items()
     ]
+    others = submissions(conclusions)
+    if rows := corruption_rows(summary):
+        others["corruptions.csv"] = csv_text(rows)
     for name, text in {
+        **others,
         "results.csv": as_csv(conclusions),
         "worst_case.csv": _records(Result, summary.worst_cases),
         "comparisons.csv": _records(Comparison, conclusions.comparisons),

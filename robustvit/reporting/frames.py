@@ -12,7 +12,7 @@ from robustvit.runs.outcomes import SCHEMA, read_shards
 from robustvit.utils.patterns import matching
 
 CLASS_COLUMNS = ("label", "clean_prediction", "prediction")
-NEVER_NULL = {"index": "int64", "label": "int64", "clean_correct": "bool", "robust": "bool"}
+NEVER_NULL = {"index": "int64", "label": "int64", "robust": "bool"}
 TYPES: dict[object, str] = {float | None: "float64", int | None: "Int64"}
 
 
@@ -34,6 +34,8 @@ def outcomes_frame(summary: Summary, target: str, cell: str) -> pd.DataFrame:
             parts.append(part[part["target"].isin(targets) & part["cell"].isin(cells)])
     frame = pd.concat([part for part in parts if len(part)] or parts[:1], ignore_index=True)
     frame = frame.drop_duplicates(["target", "cell", "index"]).astype(NEVER_NULL)
+    if frame["clean_correct"].notna().all():  # published corruptions have no clean images
+        frame = frame.astype({"clean_correct": "bool"})
     places = {"target": pd.Index(targets).get_indexer, "cell": pd.Index(cells).get_indexer}
     frame = frame.sort_values(
         ["target", "cell", "index"],

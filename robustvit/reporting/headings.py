@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from robustvit.runs.manifest import CellRecord
 from robustvit.threats.base import DEFAULT_NORM, THREATS
 from robustvit.threats.budgets import budget_text
+from robustvit.threats.corruption import FAMILIES
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,25 @@ def _alike(found: dict[str, Heading]) -> list[str]:
     return [cell_id for cell_id, heading in found.items() if counts[heading.title] > 1]
 
 
+def _of_corruption(cell_id: str, cell: CellRecord) -> Heading:
+    if not (kind := cell["parameters"].get("kind")):
+        return Heading(cell_id, cell["title"], "All corruptions", "of the corruptions")
+    family = next((name for name, members in FAMILIES.items() if kind in members), "Extra")
+    name, severity = FAMILIES.get(family, {}).get(kind, kind), cell["parameters"].get("severity")
+    return Heading(
+        cell_id, f"{name} {severity}" if severity else name, family, f"({family.lower()})"
+    )
+
+
 def _heading(cell_id: str, cell: CellRecord) -> Heading:
     if cell["norm"] is None:
         return Heading(cell_id, cell["title"], "", "")
+    if cell["threat"] == "corruption":
+        return _of_corruption(cell_id, cell)
     norm = THREATS[cell["norm"]].title
+    if cell["threat"] == "certified":
+        radius, sigma = f"{cell['eps']:g}", f"{cell['parameters']['sigma']:g}"
+        return Heading(cell_id, f"r = {radius}", f"Certified, σ = {sigma}", f"with σ = {sigma}")
     if cell["figure"] == "distance":
         return Heading(cell_id, norm, "Median perturbation", "")
     name = cell["title"].removesuffix(f" ({norm})").rpartition(":")[2]

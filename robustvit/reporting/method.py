@@ -5,7 +5,9 @@ from robustvit.analysis.conclusions import Conclusions
 from robustvit.analysis.reach import falls_short
 from robustvit.analysis.summary import Summary
 from robustvit.errors import some_of
-from robustvit.runs.manifest import ROLES, CellRecord
+from robustvit.reporting.corruptions import about_mce, corruption_cautions
+from robustvit.reporting.leaderboard import board_cautions
+from robustvit.runs.manifest import ROLES, CellRecord, is_attack
 from robustvit.threats.budgets import DISTANCE_KEYS, budget_text
 
 
@@ -16,6 +18,10 @@ def caption(summary: Summary, with_differences: bool = True) -> str:
         text += " Logits are restricted to the classes of the data."
     if any(cell["figure"] == "distance" for cell in summary.cells.values()):
         text += " Smallest perturbations are medians over the images that are right when clean."
+    if summary.leading_cells.keys() != summary.cells.keys():
+        text += " A corruption's figure is the mean over five severities."
+    if mce := about_mce(summary):
+        text += f" {mce}."
     if with_differences and len(summary.manifest["asked"]) > 1:
         over = "seeds" if summary.manifest["groups"] else "paired images"
         text += f" A difference has its 95% interval over {over}; * marks a significant one."
@@ -24,7 +30,11 @@ def caption(summary: Summary, with_differences: bool = True) -> str:
 
 def about_top1(summary: Summary) -> str:
     """Empty unless some cells show another figure than robust accuracy."""
-    kinds = {cell["threat"] for cell in summary.cells.values() if cell["figure"] == "top1"}
+    kinds = {
+        cell["threat"]
+        for cell in summary.cells.values()
+        if cell["figure"] == "top1" and is_attack(cell)
+    }
     cells = " and ".join(sorted(kinds)).capitalize()
     return f"{cells} cells show plain top-1 on the image that the attack returned." if kinds else ""
 
@@ -43,6 +53,13 @@ def general_cautions(conclusions: Conclusions) -> list[str]:
             'The images have no labels, so "right" means the target\'s own clean prediction. These '
             "figures are no accuracies: clean is 100, and a model that never changes its answer "
             "scores 100 everywhere. --labels FILE gives labels."
+        )
+    lines += corruption_cautions(conclusions.summary) + board_cautions(conclusions)
+    if any(cell["threat"] == "certified" for cell in manifest["cells"].values()):
+        lines.append(
+            "Certificates hold for the smoothed model, which answers with the class that the "
+            "target "
+            "gives most often under Gaussian noise. They say nothing of the target as it is."
         )
     for group, members in manifest["groups"].items():
         if (count := len(seeds(conclusions.summary, group))) < len(members):
@@ -79,6 +96,10 @@ def method(summary: Summary) -> list[str]:
         "An image counts if it is right when clean and still right under attack. A white-box or "
         "query attack wins if any point that it tries is misclassified.",
     ]
+    if "corruptions" in data:
+        lines.append(
+            "Under a corruption, an image counts if the target gets it right: that is plain top-1."
+        )
     lines.append("An image that already has a model's input size is neither resized nor cropped.")
     if plain := about_top1(summary):
         lines.append(f"{plain} results.csv has both figures.")

@@ -8,8 +8,10 @@ import numpy as np
 from robustvit.analysis.comparison import is_comparable
 from robustvit.analysis.conclusions import Conclusions
 from robustvit.errors import RobustvitError, some_of, suggestion
+from robustvit.reporting.corruptions import about_mce
 from robustvit.reporting.entries import MISSING, Entry, Footnotes, entry
 from robustvit.reporting.headings import Heading, headings
+from robustvit.runs.manifest import is_attack
 from robustvit.threats.base import DEFAULT_NORM, THREATS
 from robustvit.threats.budgets import distance_text, is_unbounded
 from robustvit.utils.patterns import matching
@@ -55,7 +57,9 @@ def _chosen(conclusions: Conclusions, patterns: Sequence[str]) -> list[Heading]:
     cells = conclusions.summary.cells
     known = headings(cells).values()
     if not patterns:  # an attack without a bound only tests the gradients
-        return [h for h in known if not is_unbounded(cells[h.cell]["norm"], cells[h.cell]["eps"])]
+        leading = conclusions.summary.leading_cells
+        bounded = {n for n, c in leading.items() if not is_unbounded(c["norm"], c["eps"])}
+        return [heading for heading in known if heading.cell in bounded]
     chosen = []
     whole = {text for heading in known for text in (heading.cell, heading.title)}
     for pattern in (p.strip() for t in patterns for p in ([t] if t in whole else t.split(","))):
@@ -91,7 +95,8 @@ def _entries(
     ]
     if len({each.text for each, _ in present}) < 2 or any(each.is_unfinished for each in entries):
         return entries
-    top = max(present, key=lambda pair: pair[0].estimate or ())[0].text
+    best = min if summary.cells[cell]["figure"] == "error" else max
+    top = best(present, key=lambda pair: pair[0].estimate or ())[0].text
     is_top = [each.text == top for each in entries]
     leaders = [
         target for side, leads in zip(sides, is_top, strict=True) if leads for target in side
@@ -142,10 +147,21 @@ def _caption(
         sentences.append(f"Budgets are in {THREATS[DEFAULT_NORM].title}{unless}")
     if any("members" in cell for cell in cells):
         sentences.append("Worst: images that withstand every attack within the budget")
-    if any(cell["figure"] == "top1" for cell in cells):
+    if any(cell["threat"] == "certified" for cell in cells):
+        sentences.append("Certified: a lower bound for the smoothed model, at the L2 radius r")
+    if any(cell["threat"] == "corruption" for cell in cells):
+        is_generated = summary.manifest["data"].get("corruptions") == "generated"
+        what = "Generated corruptions" if is_generated else "Corruptions"
+        has_means = any("averages" in cell for cell in cells)
+        sentences.append(
+            f"{what} show top-1" + (", averaged over five severities" if has_means else "")
+        )
+    if any(cell["figure"] == "error" for cell in cells):
+        sentences.append(about_mce(summary))
+    if any(cell["figure"] == "top1" and is_attack(cell) for cell in cells):
         sentences.append("Attacks that return their last point show plain top-1 on it")
     if any(target["kept"] for target in summary.manifest["targets"].values()):
         sentences.append("Only the data's classes compete")
     if any(each.is_best for column in columns for each in column.entries):
-        sentences.append("The highest is in bold")
+        sentences.append("The best is in bold")
     return ". ".join(sentences) + "."

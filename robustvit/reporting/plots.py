@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from robustvit.analysis.conclusions import Conclusions
+from robustvit.reporting.corruptions import heat_map
 from robustvit.reporting.details import finished
 from robustvit.reporting.headings import headings
 from robustvit.reporting.paper import paper_table
 from robustvit.reporting.plot_style import add_legend, colour_of, new_figure, style
 from robustvit.reporting.tables import one_line
-from robustvit.runs.manifest import CLEAN, CellRecord
+from robustvit.runs.manifest import CLEAN, CellRecord, is_attack
 from robustvit.threats.base import THREATS
 from robustvit.threats.budgets import budget_label, is_unbounded
 from robustvit.utils.files import as_folder_name, as_utf8
@@ -51,15 +52,24 @@ def plots(conclusions: Conclusions) -> Iterator[Plot]:
     """All that the run's cells can show. Nothing is drawn yet."""
     summary, cells = conclusions.summary, conclusions.summary.manifest["cells"]
     named = headings(summary.cells)
+    if "corruptions" in summary.manifest["data"]:
+        what = (
+            "generated corruption"
+            if summary.manifest["data"]["corruptions"] == "generated"
+            else "corruption"
+        )
+        yield Plot("corruptions", f"Top-1 (%) by {what} and severity", partial(heat_map, summary))
     if any(cell["norm"] and cell["figure"] != "distance" for cell in cells.values()):
         spread = "standard deviations" if summary.manifest["groups"] else "95% intervals"
-        title = f"{_quantity(conclusions)} under attack, with {spread}"
+        title = f"{_quantity(conclusions)}, with {spread}"
         yield Plot("accuracy", title, partial(_bars, conclusions))
     for (threat, norm), by_budget in _strongest_by_budget(summary.cells).items():
         if len(by_budget) > 1:
             title = (
                 f"{_quantity(conclusions)} under {threat} attacks, by {THREATS[norm].title} budget"
             )
+            if threat == "certified":
+                title = "Certified accuracy of the smoothed model, by L2 radius"
             yield Plot(
                 f"budgets-{threat}-{norm}",
                 title,
@@ -84,7 +94,7 @@ def _strongest_by_budget(cells: dict[str, CellRecord]) -> dict[tuple[str, str], 
     """For each kind of access and norm: each budget's worst case, or else its only attack."""
     found: dict[tuple[str, str], dict[float, str]] = {}
     for name, cell in cells.items():  # the worst cases come last
-        if cell["eps"] and not is_unbounded(cell["norm"], cell["eps"]):
+        if cell["eps"] is not None and not is_unbounded(cell["norm"], cell["eps"]):
             found.setdefault((cell["threat"], str(cell["norm"])), {})[cell["eps"]] = name
     return found
 
@@ -98,7 +108,7 @@ def _bars(conclusions: Conclusions) -> Figure:
     from matplotlib.patches import Patch
 
     table, cells = paper_table(conclusions), conclusions.summary.cells
-    columns = [c for c in table.columns if cells[c.heading.cell]["figure"] != "distance"]
+    columns = [c for c in table.columns if cells[c.heading.cell]["figure"] in ("robust", "top1")]
     count = len(table.models)
     if len(columns) * count > MAX_BARS:  # a worst case then stands for its attacks
         within = {name for cell in cells.values() for name in cell.get("members", ())}
@@ -131,8 +141,11 @@ def _bars(conclusions: Conclusions) -> Figure:
 
 @style()
 def _at_budgets(conclusions: Conclusions, norm: str, cells: dict[float, str]) -> Figure:
-    budgets = [0, *sorted(cells)]
-    table = paper_table(conclusions, [CLEAN, *(cells[eps] for eps in budgets[1:])])
+    # The smoothed model has a clean accuracy of its own.
+    if is_attack(conclusions.summary.cells[cells[max(cells)]]):
+        cells = {0.0: CLEAN} | cells
+    budgets = sorted(cells)
+    table = paper_table(conclusions, [cells[eps] for eps in budgets])
     rows = list(zip(*(column.entries for column in table.columns), strict=True))
     names = [
         f"{name} (has footnotes)" if any(each.marks for each in row) else name

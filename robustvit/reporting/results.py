@@ -47,11 +47,13 @@ class Results(Summary):
         """The columns of results.csv, and the audit's `flags`, for each target and cell.
 
         Args:
-            worst_cases: Also give the rows of worst_case.csv.
+            worst_cases: Also give the worst cases, and the means over corruptions.
         """
         from robustvit.reporting.frames import rows_frame  # pandas is slow to import
 
-        return rows_frame(self.conclusions, self.rows + (self.worst_cases if worst_cases else []))
+        return rows_frame(
+            self.conclusions, self.rows + (self.worst_cases + self.means if worst_cases else [])
+        )
 
     def outcomes(self, target: str = "*", cell: str = "*") -> DataFrame:
         """A row for each image in each cell, with its label and its predictions.

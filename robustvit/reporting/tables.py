@@ -78,7 +78,13 @@ def _by_surrogate(cell_id: str, cell: CellRecord) -> tuple[str, str]:
     return str(cell["surrogate"]), cell_id.removeprefix(f"{cell['surrogate']}/")
 
 
+def _by_severity(cell_id: str, cell: CellRecord) -> tuple[str, str]:
+    return cell["parameters"]["kind"], f"Severity {cell['parameters']['severity']}"
+
+
 def _kind(cell: CellRecord) -> str:
+    if "averages" in cell:
+        return "means"
     if "members" in cell or cell["figure"] == "distance":
         return "worst" if "members" in cell else "distance"
     if cell["threat"] != "white-box":
@@ -99,13 +105,17 @@ def tables_by_kind(conclusions: Conclusions) -> list[Table]:
         "none": "Clean accuracy" if conclusions.summary.labelled else "Clean, without labels",
         "worst": "Worst case, image by image",
         "distance": "Median smallest perturbation, of the images that are right when clean",
+        "certified": "Certified accuracy of the smoothed model",
+        "means": "Corruptions, over their severities",
         "transfer": "Transfer attacks",
         "query": "Query attacks",
         "by budget": f"White-box attacks, {THREATS[DEFAULT_NORM].title}",
         **{name: f"White-box attacks, {threat.title}" for name, threat in THREATS.items()},
         DEFAULT_NORM: "White-box attacks without a budget",
+        "corruption": "Corruptions",
     }
     grids = {"transfer": ("Surrogate", _by_surrogate), "by budget": ("Attack", _by_budget)}
+    grids["corruption"] = ("Corruption", _by_severity)
     return [
         _grid(conclusions, title + plain[kind], grids[kind][0], kinds[kind], grids[kind][1])
         if kind in grids

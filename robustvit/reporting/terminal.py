@@ -130,7 +130,9 @@ def summary_text(conclusions: Conclusions, width: int) -> str:
         return (f"[{marks}] " if marks else "") + full_text(summary, target, cell)
 
     header = ["Cell", *conclusions.targets]
-    rows = [[cell, *(marked(t, cell) for t in conclusions.targets)] for cell in summary.cells]
+    rows = [
+        [cell, *(marked(t, cell) for t in conclusions.targets)] for cell in summary.leading_cells
+    ]
     # More differences than one would crowd the figures out. The report has them all.
     if has_difference := len(conclusions.sides) == 2:
         first, second = conclusions.sides

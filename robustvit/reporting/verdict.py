@@ -5,10 +5,11 @@ from collections import Counter
 from robustvit.analysis.audit.checks import MEANINGS
 from robustvit.analysis.comparison import Comparison
 from robustvit.analysis.conclusions import Conclusions
+from robustvit.analysis.corruptions import MEAN
 from robustvit.analysis.summary import Result
 from robustvit.errors import some_of
 from robustvit.reporting.headings import Heading, headings
-from robustvit.runs.manifest import CLEAN
+from robustvit.runs.manifest import CLEAN, is_attack
 from robustvit.threats.budgets import distance_text
 
 # More targets than this are summed up together.
@@ -17,7 +18,7 @@ Headings = dict[str, Heading]
 
 
 def verdict(conclusions: Conclusions) -> list[str]:
-    named = headings(conclusions.summary.cells)
+    summary, named = conclusions.summary, headings(conclusions.summary.cells)
     if len(conclusions.targets) > MAX_DESCRIBED:
         lines = _about_all(conclusions)
     else:
@@ -25,23 +26,41 @@ def verdict(conclusions: Conclusions) -> list[str]:
     if conclusions.comparisons:
         is_pair = len(conclusions.sides) == 2
         lines.append(_about_the_pair(conclusions, named) if is_pair else _about_pairs(conclusions))
-    return [*lines, _about_the_audit(conclusions)]
+    # Without attacks, the audit has little to check.
+    has_attacks = any(map(is_attack, summary.cells.values()))
+    return lines + ([_about_the_audit(conclusions)] if has_attacks or conclusions.flags else [])
 
 
 def _lowest(conclusions: Conclusions, target: str) -> Result | None:
     """Of cells that tie, the one with the smallest budget, and an attack before a worst case."""
-    attacked = [row for row in conclusions.accuracy_rows(target) if row.norm]
     cells = conclusions.summary.cells
     return min(
-        attacked,
+        (row for row in conclusions.accuracy_rows(target) if is_attack(cells[row.cell])),
         key=lambda row: (row.accuracy, row.eps is None, row.eps, "members" in cells[row.cell]),
         default=None,
     )
 
 
+def _finished(conclusions: Conclusions, target: str, threat: str) -> list[Result]:
+    summary = conclusions.summary
+    rows = (row for row in summary.rows if row.target == target and row.complete)
+    return [row for row in rows if summary.cells[row.cell]["threat"] == threat]
+
+
 def _about(conclusions: Conclusions, target: str, named: Headings) -> str:
-    if not (clean := conclusions.summary[target, CLEAN]).complete:
-        return f"{target} is not measured yet."
+    sentences = [
+        _about_attacks(conclusions, target, named),
+        _about_distances(conclusions, target, named),
+        _about_corruptions(conclusions, target),
+        _about_certificates(conclusions, target),
+    ]
+    return " ".join(filter(None, sentences)) or f"{target} is not measured yet."
+
+
+def _about_attacks(conclusions: Conclusions, target: str, named: Headings) -> str:
+    if not (rows := _finished(conclusions, target, "none")):
+        return ""
+    clean = rows[0]
     text = f"{target} gets {clean.accuracy:.1f}% of {clean.n:,} clean images right"
     if not conclusions.summary.labelled:
         text = f"{target} keeps {clean.accuracy:.1f}% of its own {clean.n:,} clean predictions"
@@ -50,30 +69,56 @@ def _about(conclusions: Conclusions, target: str, named: Headings) -> str:
         text += f", and {lowest.accuracy:.1f}% at its lowest, under {attack}"
         if lowest.correct and (reach := conclusions.shortfall(target, lowest.cell)):
             text += f", whose steps reach only {reach}"
+    return f"{text}."
+
+
+def _about_distances(conclusions: Conclusions, target: str, named: Headings) -> str:
     medians = [
-        f"{distance_text(row.median_distance, row.norm)} in {named[row.cell].name}"
-        for row in conclusions.summary.rows
-        if row.target == target
-        and row.norm
-        and row.median_distance
-        and conclusions.summary.cells[row.cell]["figure"] == "distance"
+        f"{distance_text(row.median_distance, str(row.norm))} in {named[row.cell].name}"
+        for row in _finished(conclusions, target, "white-box")
+        if row.median_distance and conclusions.summary.cells[row.cell]["figure"] == "distance"
     ]
-    return f"{text}. Its median perturbation is {' and '.join(medians)}." if medians else f"{text}."
+    return f"Its median perturbation is {' and '.join(medians)}." if medians else ""
+
+
+def _about_corruptions(conclusions: Conclusions, target: str) -> str:
+    if not (rows := _finished(conclusions, target, "corruption")):
+        return ""
+    mean, mce = sum(row.accuracy or 0 for row in rows) / len(rows), conclusions.summary.mce(target)
+    text = f"Over {len(rows)} corrupted versions of the images, {target} gets {mean:.1f}% right"
+    return f"{text}." if mce is None else f"{text}, for an mCE of {mce:.1f}."
+
+
+def _about_certificates(conclusions: Conclusions, target: str) -> str:
+    if not (rows := _finished(conclusions, target, "certified")):
+        return ""
+    row = max(
+        rows, key=lambda row: (bool(row.correct), (row.eps or 0) * (1 if row.correct else -1))
+    )
+    share = f"{row.accuracy:.1f}% of the images"
+    return f"Smoothed, {target} is certified on {share} at L2 radius {row.eps:g}."
 
 
 def _about_all(conclusions: Conclusions) -> list[str]:
-    summary = conclusions.summary
+    summary, targets = conclusions.summary, conclusions.targets
     if not summary.complete:
         return ["Some targets are not measured yet."]
-    clean = [summary[target, CLEAN] for target in conclusions.targets]
-    lowest = [row for target in conclusions.targets if (row := _lowest(conclusions, target))]
-    lines = (
-        [f"On {summary.n:,} clean images, accuracy {_range(clean)}."] if summary.labelled else []
-    )
     what = "accuracy" if summary.labelled else "agreement with the clean predictions"
-    return lines + (
-        [f"Under each one's strongest attack, {what} {_range(lowest)}."] if lowest else []
-    )
+    certified = [row for t in targets for row in _finished(conclusions, t, "certified")]
+    widest = max((row.eps or 0 for row in certified), default=0)
+    figures = {
+        f"On {summary.n:,} clean images, accuracy": [
+            row for row in summary.rows if row.cell == CLEAN and summary.labelled
+        ],
+        f"Under each one's strongest attack, {what}": [
+            row for target in targets if (row := _lowest(conclusions, target))
+        ],
+        "Over all corruptions, accuracy": [row for row in summary.means if row.cell == MEAN],
+        f"Smoothed, at L2 radius {widest:g}, certified accuracy": [
+            row for row in certified if row.eps == widest
+        ],
+    }
+    return [f"{start} {_range(rows)}." for start, rows in figures.items() if rows]
 
 
 def _range(rows: list[Result]) -> str:
@@ -95,13 +140,17 @@ def _without_verdict(rows: list[Comparison]) -> str:
 
 def _about_the_pair(conclusions: Conclusions, named: Headings) -> str:
     rows = conclusions.comparisons
-    target, baseline, attacks = rows[0].target, rows[0].baseline, len(rows) - 1
+    target, baseline, attacks = (
+        rows[0].target,
+        rows[0].baseline,
+        sum(row.cell != CLEAN for row in rows),
+    )
 
     def where(verdict: str) -> str:
         cells = [row.cell for row in rows if row.verdict == verdict]
         places = ["on clean images"] if CLEAN in cells else []
         if len(cells := [cell for cell in cells if cell != CLEAN]) > 1:
-            places.append(f"in {len(cells)} of the {attacks} figures under attack")
+            places.append(f"in {len(cells)} of the {attacks} figures of robustness")
         elif cells and conclusions.summary.cells[cells[0]]["figure"] == "distance":
             places.append(f"in the {named[cells[0]].name} perturbation that it takes")
         elif cells:
@@ -119,7 +168,7 @@ def _about_the_pair(conclusions: Conclusions, named: Headings) -> str:
 
 def _about_pairs(conclusions: Conclusions) -> str:
     rows = [row for row in conclusions.comparisons if row.cell != CLEAN] or conclusions.comparisons
-    place = "On clean images" if rows[0].cell == CLEAN else "Under attack"
+    place = "On clean images" if rows[0].cell == CLEAN else "In robustness"
     wins = [(row.target, row.baseline) for row in rows if row.verdict == "better"]
     wins += [(row.baseline, row.target) for row in rows if row.verdict == "worse"]
     unbeaten = Counter(winner for winner, _ in wins if winner not in {loser for _, loser in wins})
@@ -130,7 +179,7 @@ def _about_pairs(conclusions: Conclusions) -> str:
         beaten = some_of(dict.fromkeys(loser for winner, loser in wins if winner == leader), 3)
         text = f"{place}, {leader} never clearly loses, and clearly beats {beaten} at least once."
     else:
-        text = f"{place}, which is better depends on the attack; the report compares every pair."
+        text = f"{place}, which is better depends on the figure; the report compares every pair."
     return text + _without_verdict(rows)
 
 

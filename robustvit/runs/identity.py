@@ -83,6 +83,11 @@ def conflict(old: Manifest, new: Manifest, any_images: bool = False) -> str | No
     has_other_images = not any_images and then["fingerprint"] != now["fingerprint"]
     if has_other_images or then["unlabelled"] != now["unlabelled"]:
         return f"other images or labels ({then['n']} of {then['source']})"
+    if (
+        len({data["corruptions"] for data in (then, now) if "corruptions" in data}) > 1
+        and not any_images
+    ):
+        return "corruptions of another origin"
     for key in ("seed", "precision"):
         if old[key] != new[key]:  # type: ignore[literal-required]
             return f"another {key} ({old[key]})"  # type: ignore[literal-required]
@@ -120,6 +125,7 @@ def _was_attacked_unchecked(manifest: Manifest, target: str) -> bool:
 def merged(old: Manifest, new: Manifest) -> Manifest:
     """Both runs as one. They have no `conflict`."""
     both = deepcopy(new)
+    both["data"] = old["data"] | both["data"]
     for role in ROLES:
         both[role] = old[role] | both[role]
         for name in old[role].keys() & new[role].keys():

@@ -22,6 +22,18 @@ CLEAN = "clean"
 Behaviour = dict[str, list[float]]
 
 
+class BoardRecord(TypedDict):
+    """A run for RobustBench."""
+
+    dataset: str
+    norm: str
+    eps: str
+    # The cell of the official attack.
+    cell: str
+    # How the images differ from the board's.
+    departures: list[str]
+
+
 class DataRecord(TypedDict):
     source: str
     split: str
@@ -31,6 +43,11 @@ class DataRecord(TypedDict):
     available: int
     fingerprint: str
     unlabelled: bool
+    # Of a run with corruptions: where they came from, which settles the baseline of its mCE.
+    corruptions: NotRequired[
+        Literal["generated", "published", "ImageNet-C", "RobustBench's ImageNet-C"]
+    ]
+    board: NotRequired[BoardRecord]
 
 
 class ProbeRecord(TypedDict):
@@ -84,8 +101,8 @@ class CellRecord(TypedDict):
     attack: str
     version: int
     title: str
-    threat: Literal["none", "white-box", "query", "transfer"]
-    figure: Literal["robust", "top1", "distance"]
+    threat: Literal["none", "white-box", "query", "transfer", "corruption", "certified"]
+    figure: Literal["robust", "top1", "distance", "error"]
     # The attack's traits, which `attacks.base.Attack` explains.
     heading: str
     note: str
@@ -112,6 +129,8 @@ class CellRecord(TypedDict):
     # Of a worst case: the attacks within its budget, and those that may have a success within it.
     members: NotRequired[list[str]]
     others: NotRequired[list[str]]
+    # Of a mean over corruptions: its parts.
+    averages: NotRequired[list[str]]
 
 
 CLEAN_CELL = CellRecord(
@@ -156,6 +175,10 @@ class Manifest(TypedDict):
 
 
 ROLES: tuple[Literal["targets", "surrogates"], ...] = ("targets", "surrogates")
+
+
+def is_attack(cell: CellRecord) -> bool:
+    return cell["threat"] in ("white-box", "query", "transfer")
 
 
 def has_top1(cell: CellRecord) -> bool:

@@ -34,6 +34,11 @@ class Scores:
         values = self._values(target, measure)
         return jackknife(values[0], values[1:], 0)
 
+    def columns(self, target: str, measure: str) -> dict[str, float]:
+        """That figure as the CSV has it."""
+        names = (measure, f"{measure}_ci_low", f"{measure}_ci_high")
+        return dict(zip(names, self.figure(target, measure), strict=True))
+
     def difference(self, target: str, measure: str) -> Estimate:
         values = self._values(target, measure) - self._values(self.targets[0], measure)
         return jackknife(values[0], values[1:], -100)
@@ -54,8 +59,7 @@ class Scores:
             name = {"target": target}
             row: dict[str, object] = {**name, "n": self.counts.shape[1]}
             for measure in MEASURES:
-                columns = (measure, f"{measure}_ci_low", f"{measure}_ci_high")
-                row |= zip(columns, self.figure(target, measure), strict=True)
+                row |= self.columns(target, measure)
             rows.append(row)
             by_class += [
                 {**name, "number": at + label_base, "class": self.classes[at]}

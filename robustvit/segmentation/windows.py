@@ -44,17 +44,27 @@ def scaled(picture: Image.Image, factor: float, channels: int) -> Image.Image:
     return picture.resize((width, height), Image.Resampling.BILINEAR)
 
 
-@torch.no_grad()
-def predict(model: Classifier, picture: Image.Image, stride: int | None = None) -> np.ndarray:
-    """Each pixel's class. The picture is scaled until its short side is one window."""
+def as_input(model: Classifier, picture: Image.Image) -> Tensor:
+    """C×H×W pixels on the model's device, scaled until the short side is one window."""
     window = model.preprocessing.size[0]
     fitted = scaled(picture, window / min(picture.size), model.preprocessing.channels)
-    x = pil_to_tensor(fitted).to(device_of(model)) / 255
+    return pil_to_tensor(fitted).to(device_of(model)) / 255
+
+
+def predict(model: Classifier, picture: Image.Image, stride: int | None = None) -> np.ndarray:
+    """Each pixel's class."""
+    return predict_input(model, as_input(model, picture), (picture.height, picture.width), stride)
+
+
+@torch.no_grad()
+def predict_input(
+    model: Classifier, x: Tensor, size: tuple[int, ...], stride: int | None
+) -> np.ndarray:
+    """The classes of the input `x`, for each pixel of a picture of that height and width."""
+    window = model.preprocessing.size[0]
     logits = sliding_logits(model, x, window, stride or window)
     if not logits.sum().isfinite():
         raise RobustvitError(f"{model.name} gives NaN or infinite logits")
-
-    size = (picture.height, picture.width)
     best, chosen = x.new_full(size, -torch.inf), x.new_zeros(size, dtype=torch.uint8)
     step = max(MAX_VALUES // best.numel(), 1)
     for first in range(0, len(logits), step):

@@ -45,6 +45,9 @@ class ThreatModel(ABC):
 class Norm(ThreatModel):
     """A ball in an Lp norm. Every attack that inherits `AnyNorm` can work in it."""
 
+    # Its steepest ascent moves one pixel, so only attacks that are made for it work in it.
+    is_sparse: ClassVar[bool] = False
+
     @abstractmethod
     def steepest_ascent(self, gradient: Tensor) -> Tensor:
         """The step of length 1 that raises the loss most."""
@@ -93,7 +96,8 @@ class Norm(ThreatModel):
         return change / per_image(self.length(change).clamp(min=TINY))
 
 
-def norm_names() -> list[str]:
+def norm_names(sparse: bool = True) -> list[str]:
     """The threat models in which a budget can be given, with the default first."""
     names = (name for name, kind in THREATS.items() if issubclass(kind, Norm))
+    names = (name for name in names if sparse or not THREATS[name].is_sparse)  # type: ignore[attr-defined]
     return sorted(names, key=lambda name: name != DEFAULT_NORM)

@@ -120,4 +120,6 @@ def _summary(checkpoint: Checkpoint) -> str:
         return f"Step {step} places {test['jigsaw_accuracy']:.1f}% of the test images' patches."
     if "pgd_top1" in test:
         figures += f", and {accuracy_text(test['pgd_top1'], test['n'])} under PGD-10"
+    if "noisy_top1" in test:
+        figures += f", and {accuracy_text(test['noisy_top1'], test['n'])} under the noise"
     return f"Step {step} was best on validation. Test {figures}, n = {test['n']:,}."

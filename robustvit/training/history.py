@@ -10,7 +10,7 @@ from robustvit.utils.files import atomic_write, write_table
 Row = dict[str, float]
 PANELS = {
     "Classification loss": ("train_class_loss", "val_class_loss"),
-    "Accuracy, %": ("val_top1", "val_ema_top1", "val_pgd_top1"),
+    "Accuracy, %": ("val_top1", "val_ema_top1", "val_pgd_top1", "val_noisy_top1"),
     "Segmentation, %": ("val_pixel_accuracy", "val_mean_iou"),
     "Jigsaw loss": ("train_jigsaw_loss", "val_jigsaw_loss", "jigsaw_loss_chance"),
     "Patches placed, %": ("train_jigsaw_accuracy", "val_jigsaw_accuracy", "jigsaw_accuracy_chance"),
@@ -36,6 +36,7 @@ def describe(row: Row) -> str:
         "val_mean_iou": "validation pixel accuracy {val_pixel_accuracy:.1f}%, "
         "mIoU {val_mean_iou:.1f}%",
         "val_pgd_top1": "under PGD {val_pgd_top1:.1f}%",
+        "val_noisy_top1": "under noise {val_noisy_top1:.1f}%",
         "val_kept_features": "with {val_kept_features:.0f} features",
         "train_jigsaw_loss": "jigsaw loss {train_jigsaw_loss:.2f} "
         "(chance {jigsaw_loss_chance:.2f})",

@@ -28,6 +28,7 @@ import robustvit
 from robustvit.attacks.base import ATTACKS, Stepper, WholeBatch
 from robustvit.attacks.bim import BIM
 from robustvit.attacks.factory import make_attack
+from robustvit.attacks.phases import Phased
 from robustvit.attacks.randomness import key_of
 from robustvit.backends.base import Backend
 from robustvit.backends.cuda import Cuda
@@ -57,6 +58,8 @@ def each_attack(condition=lambda attack: True):
 
 
 def steppers(attack):
+    if isinstance(attack, Phased):
+        return [phase.stepper for phase in attack.phases(10)]
     return [stage for stage in attack.stages(10) if isinstance(stage, Stepper)]
 
 
@@ -121,7 +124,7 @@ def test_no_outcome_depends_on_the_batch(attack):
 
 @each_attack(steppers)
 def test_a_step_compiles_whole_and_never_reads_a_value_on_the_host(attack):
-    stepper, model = steppers(attack)[0], prepared(deepcopy(hard_model()), Cuda)
+    stepper, model = steppers(attack)[-1], prepared(deepcopy(hard_model()), Cuda)
     model.passes.precision = "bf16"
     batch = clean_pass(model, X[:4], None, torch.arange(4), gradient=False)
     scheduler = Scheduler(stepper, model, reduced=True, to_the_end=stepper.only_transfers)
@@ -174,9 +177,7 @@ def test_uses_gradient_says_whether_it_takes_one(attack):
     assert (model.backward_passes > 0) == attack.uses_gradient
     for stepper in steppers(attack):
         state = first_state(stepper, X, Y)
-        assert stepper.only_transfers == (
-            not torch.equal(stepper.view(state["x"], state), state["x"])
-        )
+        assert stepper.only_transfers == (not torch.equal(stepper.view(1 - X, state), 1 - X))
 
 
 @each_attack(lambda attack: attack.returns_last)
@@ -211,7 +212,12 @@ def test_finds_smallest_means_no_budget_and_a_point_at_the_boundary(attack):
     model, x, y = linear_problem(10)
     result = run_attack(make_attack(attack.full_name, {}, ""), model, x, y)
     assert attack.budget is None and result.fooled.all()
-    assert torch.equal(model(x + 0.8 * (result.image - x)).argmax(1), y)
+    change = (result.image - x).flatten(1)
+    # In L0, less is one value fewer.
+    less = (
+        change.scatter(1, change.abs().argmax(1, True), 0) if attack.norm == "l0" else 0.8 * change
+    )
+    assert torch.equal(model(x + less.view(x.shape)).argmax(1), y)
 
 
 @each_attack(lambda attack: attack.is_adaptive)
@@ -225,7 +231,7 @@ def test_an_adaptive_attack_sees_through_rounding(attack):
 def test_every_attack_gets_its_row_in_the_report_and_the_audit():
     cells = {"cells": [], "transfer": []}
     for name, attack in ALL.items():
-        if attack.iterations:
+        if attack.iterations and not attack.damps_tokens:
             cell = {"id": name, "attack": name} | attack.parameters
             cells["transfer" if attack.only_transfers else "cells"].append(cell)
     Path("s.yaml").write_text(json.dumps(cells))

@@ -15,18 +15,25 @@ from robustvit.attacks.pgd import PGD
 
 
 @dataclass(frozen=True, kw_only=True)
-class InL1(FGSM):
+class InL3(FGSM):
+    norm = "l3"
+
+
+class InL1(BIM):
     norm = "l1"
 
 
-class PGDL1:
+class PGDL0:
     def __init__(self, model, eps):
         self.model, self.eps = model, eps
 
 
-@pytest.mark.parametrize("attack", ["InL1", "PGDL1"])
-def test_an_unknown_norm_is_refused(attack):
-    with pytest.raises(RobustvitError, match="works in the norm l1"):
+@pytest.mark.parametrize(
+    ("attack", "message"),
+    [("InL3", "in the norm l3"), ("InL1", "only in linf and l2"), ("PGDL0", "in the norm l0")],
+)
+def test_a_norm_that_it_cannot_work_in_is_refused(attack, message):
+    with pytest.raises(RobustvitError, match=message):
         run_cells(f"{{attack: '{__name__}:{attack}', eps: 0.5}}")
 
 

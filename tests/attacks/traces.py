@@ -18,7 +18,7 @@ SHORT = {"steps": 4, "later_steps": 2, "queries": 20, "rivals": 2, "copies": 2}
 def short_attacks(budget):
     """Each attack in each of its norms, by name. `budget(norm)` gives its `eps`."""
     found = {}
-    for name, kind in ATTACKS.items():
+    for name, kind in ((name, kind) for name, kind in ATTACKS.items() if kind.searches):
         keys = {field.name for field in fields(kind)}
         for norm in kind.norms() if issubclass(kind, AnyNorm) else [kind.norm]:
             values = SHORT | {"norm": norm, "eps": budget(norm) if "eps" in keys else None}

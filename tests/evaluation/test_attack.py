@@ -1,9 +1,11 @@
 import gc
 import weakref
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 import torchattacks
@@ -57,7 +59,9 @@ def test_it_returns_the_images_that_torchattacks_does(name, options, peer, count
 @pytest.mark.parametrize("name", ATTACKS)
 def test_every_attack_goes_by_its_name_and_keeps_to_its_budget(name):
     attack = ATTACKS[name]
-    found = robustvit.attack(hard_model(), X[:6], Y[:6], name, seed=0, **attack.parameters)
+    vit = partial(timm.create_model, "test_vit", img_size=8, patch_size=2, in_chans=1)
+    model = vit() if attack.damps_tokens else hard_model()
+    found = robustvit.attack(model, X[:6], Y[:6], name, seed=0, **attack.parameters)
     assert found.shape == X[:6].shape and not found.requires_grad and not list(Path().iterdir())
     assert attack.allows(found, X[:6]).all()
     if attack.returns_last:

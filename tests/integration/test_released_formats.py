@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 from scenes import write_scenes
@@ -63,9 +64,12 @@ def test_all_that_a_release_wrote_opens_whole_and_resumes(command, release):
     then = {name: table(f"run/{name}.csv") for name in ("results", "comparisons")}
     assert all(command(f"report run --format {kind}")[0] == 0 for kind in ("md", "latex", "html"))
     assert command(Path("command.txt").read_text())[0] == 0
-    assert set(Path("run/outcomes").iterdir()) == shards
+    # Only the attack that has a new version runs again, beside its old outcomes.
+    added = set(Path("run/outcomes").iterdir()) ^ shards
+    assert set(pq.read_table(list(added))["cell"].to_pylist()) == {"smallest-l2-v2"}
     for name, columns in (("results", then["results"][0]), ("comparisons", ["difference", "p"])):
-        rows = [[row[column] for column in columns] for row in table(f"run/{name}.csv")]
+        kept = (row for row in table(f"run/{name}.csv") if row["cell"] != "smallest-l2-v2")
+        rows = [[row[column] for column in columns] for row in kept]
         assert rows == [[row[column] for column in columns] for row in then[name]]
 
 

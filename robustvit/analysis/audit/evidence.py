@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from robustvit.analysis.summary import Result, Summary
-from robustvit.runs.manifest import CellRecord
+from robustvit.runs.manifest import CellRecord, is_attack
 
 USE_FAST = "use --suite fast"
 
@@ -23,7 +23,8 @@ class Evidence:
         self.summary, self.target = summary, target
         self.probe = summary.manifest["targets"][target]["probe"]
         self.gradient = summary.manifest["targets"][target]["gradient"]
-        self.rows = [r for r in summary.rows if r.target == target and r.complete and r.norm]
+        finished = (row for row in summary.rows if row.target == target and row.complete)
+        self.rows = [row for row in finished if is_attack(self.cell(row))]
         self.white_box = [row for row in self.rows if self.threat(row) == "white-box"]
         self.iterative = [row for row in self.white_box if row.eps and row.steps != 1]
         self.adaptive = [row for row in self.white_box if self.cell(row)["adaptive"]]

@@ -43,7 +43,7 @@ class ArrayFiles(Reader):
         arrays = self._arrays()
         labels = {name: arrays.pop(name) for name in list(arrays) if LABEL_WORDS.search(name)}
         if self.path.suffix.lower() == ".npy":  # the others beside it are not meant
-            arrays = {self.path.stem: partial(_mapped, self.path)}
+            arrays = {self.path.stem: partial(mapped_array, self.path)}
             labels.pop(self.path.stem, None)
         by_split: dict[str, list[str]] = {}
         for name in arrays:
@@ -62,7 +62,7 @@ class ArrayFiles(Reader):
     def _arrays(self) -> dict[str, Opener]:
         if self.path.suffix.lower() != ".npz" or self.path.is_dir():
             files = _npy_files(self.path if self.path.is_dir() else self.path.parent)
-            return {path.stem: partial(_mapped, path) for path in files}
+            return {path.stem: partial(mapped_array, path) for path in files}
         if not zipfile.is_zipfile(self.path):
             raise RobustvitError(f"{self.path} is damaged, or was not written by numpy.savez")
         with zipfile.ZipFile(self.path) as archive:
@@ -83,7 +83,7 @@ class ArrayFiles(Reader):
             own = [name for name in labels if not split_named_in(name)]
         chosen: np.ndarray | None
         if self.spec.labels:
-            chosen = _mapped(Path(self.spec.labels))
+            chosen = mapped_array(Path(self.spec.labels))
         elif len(own) > 1:
             raise RobustvitError(
                 f"{self.path} has several arrays of labels ({some_of(own)}); "
@@ -103,7 +103,7 @@ def _npy_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*.[nN][pP][yY]") if not is_system_file(path.name))
 
 
-def _mapped(path: Path) -> np.ndarray:
+def mapped_array(path: Path) -> np.ndarray:
     try:
         return np.lib.format.open_memmap(path, mode="r")
     except (OSError, ValueError, EOFError) as error:
@@ -128,7 +128,7 @@ def _member(path: Path, member: zipfile.ZipInfo) -> np.ndarray:
         raise
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise _unreadable(f"{member.filename} in {path}", error) from error
-    return _mapped(copy)
+    return mapped_array(copy)
 
 
 def _unreadable(place: object, error: Exception) -> RobustvitError:

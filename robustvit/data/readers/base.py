@@ -26,6 +26,8 @@ class DataSpec:
     named: bool | None = None
     # For a task that has no use for labels, a folder is just its images.
     reads_labels: bool = True
+    # The run measures corruptions, so a published set of them is read as one.
+    wants_corruptions: bool = False
 
     @property
     def path(self) -> Path | None:

@@ -16,6 +16,7 @@ from robustvit.errors import RobustvitError, first_line
 from robustvit.evaluation.execute.chunk import Chunk
 from robustvit.evaluation.execute.examples import ExamplePicker
 from robustvit.evaluation.execute.export import Export
+from robustvit.evaluation.execute.measuring import measure
 from robustvit.evaluation.execute.scoring import has_lucky_success
 from robustvit.evaluation.execute.transfer_cache import TransferCache, fetch, keep
 from robustvit.evaluation.inference.passes import RedoInFlight
@@ -129,7 +130,12 @@ class Evaluator:
                     self._record(chunk, job, source, result, advance)
                     self.cache_hits += len(result)
         for job in chunk.jobs:
-            if len(chunk.pending(job)):
+            if not job.attack.searches:
+                for outcomes in measure(chunk, job, self.images, self.unreadable):
+                    for each in outcomes:
+                        self.store.record(each)
+                    advance(job.cost * len(outcomes[0].index), job.title)
+            elif len(chunk.pending(job)):
                 advance(0, job.title)
                 source = chunk.clean_batch(job.source)
                 entry = self.cache.entry(job) if self.cache else None

@@ -75,16 +75,22 @@ def final_image_columns(
 
 
 def as_arrays(batch: CleanBatch, row: Tensor, columns: Columns) -> dict[str, np.ndarray]:
-    """`columns` of these rows as the outcome store takes them."""
-    correct = is_correct(batch.logits[row], batch.label[row])
-    columns = columns | {"label": batch.label[row], "clean_correct": correct}
-    columns["clean_prediction"] = top = batch.logits[row].argmax(1)
+    """An attack's `columns` for the store. An image that is wrong when clean is never robust."""
+    correct, top = is_correct(batch.logits[row], batch.label[row]), batch.logits[row].argmax(1)
     changed = columns.get("prediction", top)
     # Only the image that an attack returns can turn a clean mistake into another class.
-    columns["prediction"] = changed.where(
-        (changed != NO_CLASS) & (correct | ("top1" in columns)), top
+    prediction = changed.where((changed != NO_CLASS) & (correct | ("top1" in columns)), top)
+    return stored_arrays(
+        batch, row, columns | {"robust": columns["robust"] & correct, "prediction": prediction}
     )
-    columns["robust"] = columns["robust"] & correct & can_be_robust(columns["fault"])
+
+
+def stored_arrays(batch: CleanBatch, row: Tensor, columns: Columns) -> dict[str, np.ndarray]:
+    """`columns` of these rows as the outcome store takes them."""
+    logits, label = batch.logits[row], batch.label[row]
+    columns = columns | {"label": label, "clean_correct": is_correct(logits, label)}
+    columns["clean_prediction"] = logits.argmax(1)
+    columns["robust"] = columns["robust"] & can_be_robust(columns["fault"])
     arrays = {name: values.cpu().numpy() for name, values in columns.items()}
     arrays["error"] = np.array([text or None for text in FAULTS])[arrays.pop("fault")]
     if "means" in arrays:

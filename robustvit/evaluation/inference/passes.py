@@ -21,6 +21,7 @@ from robustvit.evaluation.verify.rounding import (
     rounding_error,
 )
 from robustvit.models.classifier import Classifier, resized
+from robustvit.models.damped_vit import can_damp, damped_logits
 from robustvit.models.shortcuts import Function, shortcut
 from robustvit.utils.devices import is_out_of_memory
 
@@ -131,6 +132,14 @@ class Passes:
             network = chosen.backend.prepare(partial(self._network), self.probe.profile)
             self._unfused[chosen] = replace(chosen, logits=self._as_logits(network))
         return self._unfused[chosen]
+
+    def damped(self, chosen: Pass) -> Pass:
+        """The same pass with the gradient that ATT follows, if the network is a ViT."""
+        if not can_damp(self.classifier.network):
+            return chosen
+        network: Function = partial(damped_logits, self.classifier.network)
+        network = chosen.backend.prepare(network, self.probe.profile)
+        return replace(chosen, logits=self._as_logits(network))
 
     def _choose(self, precision: str, gradient: bool) -> Pass:
         # Two passes of a random model cannot be compared.

@@ -24,6 +24,7 @@ from robustvit.evaluation.probe.eval_mode import eval_mode, evaluating
 from robustvit.evaluation.probe.outputs import naming_failures, quick_probe, without_activation
 from robustvit.evaluation.probe.snapshot import Snapshot
 from robustvit.models.classifier import Classifier, resized
+from robustvit.models.damped_vit import can_damp, damped_logits
 from robustvit.models.outputs import OutputAdapter
 from robustvit.models.shortcuts import Function
 from robustvit.utils.devices import private_generators
@@ -52,7 +53,7 @@ class _Traits:
     # For each precision that was asked for: whether its tuned pass agreed with the reference.
     tuning_agrees: dict[str, bool] = field(default_factory=dict)
 
-    def logits(self, network: nn.Module, x: Tensor) -> Tensor:
+    def logits(self, network: Function, x: Tensor) -> Tensor:
         x = resized(x, self.size)
         if self.normalisation:
             x = (x - self.normalisation[0]) / self.normalisation[1]
@@ -89,6 +90,12 @@ def _run(
     x, y, key = request.x, request.y, request.key
     request.check_labels(traits.classes, traits.name)
     logits: Function = partial(traits.logits, network)
+    if attack.damps_tokens:
+        if not can_damp(network):
+            raise RobustvitError(
+                f"{attack.name} needs one of timm's ViTs, and {traits.name} is not"
+            )
+        logits = partial(traits.logits, partial(damped_logits, network))
     if y is None:
         with torch.no_grad():
             y = logits(x).argmax(1)
@@ -97,7 +104,7 @@ def _run(
     repays = work >= max(MIN_FLOPS_FOR_TUNING, MIN_FLOPS_A_WEIGHT * traits.weights)
     # A caller's own autocast says how they want the model run.
     may_tune = x.is_cpu and attack.uses_gradient and not torch.is_autocast_enabled("cpu")
-    if repays and may_tune and (tuned := _tuned(classifier, request, traits)):
+    if repays and may_tune and (tuned := _tuned(classifier, request, traits, attack)):
         logits, size = tuned
         parts = zip(x.split(size), y.split(size), key.split(size), strict=True)
         return torch.cat([run(logits, *part) for part in parts])
@@ -108,7 +115,7 @@ def _run(
 
 
 def _tuned(
-    classifier: Callable[[], Classifier], request: Request, traits: _Traits
+    classifier: Callable[[], Classifier], request: Request, traits: _Traits, attack: Stepper
 ) -> tuple[Function, int] | None:
     """The tuned back end's pass and its size of batch, if it agrees with the reference."""
     if traits.tuning_agrees.get(request.precision) is False:
@@ -122,6 +129,7 @@ def _tuned(
     chosen, size = passes.select(True, gradient=True), prepared.slots(True, gradient=True)
     agrees = chosen is not passes.reference and chosen.backend.precision == passes.precision
     traits.tuning_agrees[request.precision] = agrees
+    chosen = passes.damped(chosen) if attack.damps_tokens else chosen
     return (partial(prepared, chosen=chosen), size) if agrees else None
 
 

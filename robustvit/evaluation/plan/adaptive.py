@@ -26,7 +26,7 @@ def with_adaptive_cells(
     stand_in: PreparedModel | None,
 ) -> list[Cell]:
     """`cells`, and those that the targets need. All get them, so that they can be compared."""
-    direct = [cell.attack for cell in cells if cell.surrogate is None]
+    direct = [cell.attack for cell in cells if cell.surrogate is None and cell.attack.searches]
     white_box = [attack for attack in direct if attack.uses_gradient]
     bounded = [a for a in white_box if a.budget and not is_unbounded(a.norm, a.budget)]
     if stand_in and not bounded:

@@ -16,15 +16,21 @@ EVERY_IMAGE = slice(None)
 class Backlog:
     """Its masks shrink as outcomes are stored, so resuming or retrying is running what is left."""
 
-    def __init__(self, targets: Sequence[PreparedModel], jobs: Sequence[Job], store: OutcomeStore):
-        self.targets, self.jobs, self.store = targets, jobs, store
+    def __init__(
+        self,
+        targets: Sequence[PreparedModel],
+        jobs: Sequence[Job],
+        store: OutcomeStore,
+        has_clean: bool = True,
+    ):
+        self.targets, self.jobs, self.store, self._has_clean = targets, jobs, store, has_clean
         rank, world = rank_and_world()
         self.mine = np.arange(len(store.names)) % world == rank
         # With --save-adversarial: the images of each job that have no file yet.
         self.unsaved: dict[Job, np.ndarray] = {}
 
     def clean(self, target: PreparedModel) -> np.ndarray:
-        return self.store.missing(target.name, CLEAN) & self.mine
+        return self.store.missing(target.name, CLEAN) & self.mine & self._has_clean
 
     def of_target(
         self, job: Job, target: PreparedModel, among: np.ndarray | slice = EVERY_IMAGE

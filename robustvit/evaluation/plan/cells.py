@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from fractions import Fraction
 from itertools import product
@@ -9,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from robustvit.attacks.base import Attack
-from robustvit.attacks.factory import make_attack
+from robustvit.attacks.factory import make_attack, registered_kind
+from robustvit.attacks.measures import Certifier, ImageChange
 from robustvit.attacks.step_size import step_for
 from robustvit.config.fields import Number, OneOrMore, as_list
 from robustvit.config.parsing import convert
@@ -48,6 +50,10 @@ class Suite:
     direct: tuple[Cell, ...]
     transfer: tuple[Cell, ...]
     settings: SuiteFile
+    paths: tuple[Path, ...]
+
+    def has(self, kind: type[Attack]) -> bool:
+        return any(isinstance(cell.attack, kind) for cell in self.direct)
 
     def cells(self, surrogates: Sequence[str], only: Sequence[str] = ()) -> list[Cell]:
         """With a transfer cell for each surrogate. `only` has patterns for the ids to keep."""
@@ -64,8 +70,17 @@ class Suite:
         return [cell for cell in cells if cell.id in wanted]
 
 
-def read_suites(names: Sequence[str | Path], eps: Sequence[str | float] = ()) -> Suite:
-    """Join the shipped suites or files called `names`. `eps` replaces their budgets."""
+def read_suites(
+    names: Sequence[str | Path],
+    eps: Sequence[str | float] = (),
+    sigma: float | None = None,
+    training_noise: float | None = None,
+) -> Suite:
+    """Join the shipped suites or files called `names`.
+
+    `eps` replaces their budgets, and `sigma` the noise of their certificates. A certificate that
+    states no noise takes the `training_noise` of the targets.
+    """
     if not names:
         raise RobustvitError("no suite was given")
     paths = [find_yaml(name, "attacks", "suite") for name in dict.fromkeys(names)]
@@ -73,16 +88,29 @@ def read_suites(names: Sequence[str | Path], eps: Sequence[str | float] = ()) ->
     for key in SHARED_KEYS:
         if any(getattr(file, key) != getattr(files[0], key) for file in files):
             raise RobustvitError(f"suites {some_of(names)} differ in {key}; run them apart")
+    files = [
+        replace(f, cells=tuple(_completed(e, sigma, training_noise) for e in f.cells))
+        for f in files
+    ]
     direct, transfer = (_cells(paths, files, key, list(eps)) for key in ("cells", "transfer"))
     if eps and all(cell.attack.budget is None for cell in direct + transfer):
         raise RobustvitError("--eps changes nothing: no cell of this suite has a budget")
+    if sigma and not any(isinstance(cell.attack, Certifier) for cell in direct):
+        raise RobustvitError("--sigma changes nothing: it is the noise of --suite certify")
     settings = replace(
         files[0],
         note=" ".join(file.note for file in files if file.note),
         ensemble=any(file.ensemble for file in files),
         surrogates=tuple(dict.fromkeys(name for file in files for name in file.surrogates)),
     )
-    return Suite("+".join(path.stem for path in paths), direct, transfer, settings)
+    return Suite("+".join(path.stem for path in paths), direct, transfer, settings, tuple(paths))
+
+
+def _completed(entry: dict[str, Any], sigma: float | None, trained: float | None) -> dict[str, Any]:
+    kind = registered_kind(entry.get("attack"))
+    with suppress(ValueError):  # a faulty value is named when the attack is made
+        return kind.completed(entry, sigma, trained) if issubclass(kind, Certifier) else entry
+    return entry
 
 
 def _cells(paths: list[Path], files: list[SuiteFile], key: str, eps: list[Any]) -> tuple[Cell, ...]:
@@ -97,7 +125,10 @@ def _cells(paths: list[Path], files: list[SuiteFile], key: str, eps: list[Any]) 
                 former = tuple(old.id for old, theirs in own if theirs == others) if eps else ()
                 # Any other attack returns a success if it has found one, so both figures agree.
                 differs = key == "transfer" or cell.attack.returns_last
-                cell = replace(cell, shows_top1=figure == "top1" and differs, former_ids=former)
+                is_top1 = (figure == "top1" and differs) or isinstance(cell.attack, ImageChange)
+                cell = replace(cell, shows_top1=is_top1, former_ids=former)
+                if key == "transfer" and not cell.attack.searches:
+                    raise RobustvitError(f"{place}: {cell.attack.name} belongs under cells")
                 if cell.id == CLEAN or cells.setdefault(cell.id, cell) != cell:
                     raise RobustvitError(
                         f"{place}: another cell is already called {cell.id}; set id"

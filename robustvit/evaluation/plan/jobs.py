@@ -9,7 +9,9 @@ from typing import TypeVar
 import numpy as np
 
 from robustvit.attacks.base import Attack, Stepper, WholeBatch
+from robustvit.attacks.measures import ImageChange, Measure
 from robustvit.attacks.multi_round import MultiRound
+from robustvit.attacks.phases import Phased
 from robustvit.evaluation.inference.prepared_model import PreparedModel
 from robustvit.evaluation.plan.cells import Cell
 
@@ -72,10 +74,14 @@ class Job:
         return np.sum([self._passes(s, typical) for s in (stages[:1] if typical else stages)], 0)
 
     def _passes(self, stage: Attack, typical: bool) -> Sequence[float]:
+        if isinstance(stage, Measure):
+            return stage.typical_passes * len(self.targets), 0
         if isinstance(stage, MultiRound):
             return [
                 count * (1 if typical else len(self.attacks)) for count in stage.passes(typical)
             ]
+        if isinstance(stage, Phased):
+            return 0, stage.iterations or 0
         if isinstance(stage, WholeBatch):
             return stage.max_passes, stage.max_passes
         assert isinstance(stage, Stepper)
@@ -97,11 +103,11 @@ def plan_jobs(
     With `share_runs`, cells that differ only in their steps or budgets may share a job.
     """
     shared = grouped(cells, lambda cell: (cell.surrogate, _run_of(cell, share_runs)))
-    jobs = []
+    changes = [c for c in shared if isinstance(c[0].attack, ImageChange)]
+    direct, jobs = [c for c in shared if not c[0].surrogate and c not in changes], []
     for alike in with_same_input(targets):
-        jobs += [
-            Job(c, target, (target,)) for target in alike for c in shared if not c[0].surrogate
-        ]
+        jobs += [Job(c, target, (target,)) for target in alike for c in direct]
+        jobs += [Job(c, alike[0], alike) for c in changes]
         jobs += [Job(c, surrogates[name], alike) for c in shared if (name := c[0].surrogate)]
     return jobs
 

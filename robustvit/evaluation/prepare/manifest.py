@@ -6,15 +6,21 @@ import platform
 from dataclasses import asdict
 from importlib.metadata import version
 from itertools import product
+from typing import Any
+
+import numpy as np
 
 from robustvit import __version__
 from robustvit.analysis.comparison import parse_groups
-from robustvit.attacks.base import Stepper
+from robustvit.attacks.base import Attack, Stepper
+from robustvit.attacks.measures import ImageChange, Measure
 from robustvit.config.options import EvaluationOptions
-from robustvit.data.checking import fingerprint
+from robustvit.config.preprocessing import MAX_SMALL_IMAGE_SIDE
+from robustvit.data.checking import content_hashes, fingerprint, usual_shape
 from robustvit.data.copies import repeats
 from robustvit.data.image_set import ImageSet
-from robustvit.data.labels.classes import readable_name
+from robustvit.data.labels.classes import is_imagenet, readable_name
+from robustvit.data.leaderboard import are_the_boards_imagenet
 from robustvit.evaluation.inference.prepared_model import PreparedModel
 from robustvit.evaluation.plan.cells import Cell
 from robustvit.evaluation.prepare.behaviour import AttackTrial, attack_trial, model_behaviour
@@ -36,10 +42,13 @@ from robustvit.utils.files import digest
 from robustvit.utils.imports import code_hash
 from robustvit.utils.user_code import reached_code
 
+HASHED_IMAGES = 16
+
 
 def describe_run(setup: Setup, options: EvaluationOptions) -> Manifest:
     images, targets = setup.selection.images, setup.targets
-    cells = {CLEAN: CLEAN_CELL} | {cell.id: _describe_cell(cell) for cell in setup.cells}
+    cells = {} if images.versions else {CLEAN: CLEAN_CELL}
+    cells |= {cell.id: _describe_cell(cell, setup.selection.available) for cell in setup.cells}
     versions = {"robustvit": __version__, "python": platform.python_version()}
     versions |= {name: version(name) for name in ("torch", "timm", "pillow", "pyautoattack")}
     # The surrogates whose gradient is followed. None stands for the targets.
@@ -68,10 +77,43 @@ def describe_run(setup: Setup, options: EvaluationOptions) -> Manifest:
         "notes": _notes(setup),
         "versions": [versions | {"device": targets[0].device.type}],
     }
+    if any(cell["threat"] == "corruption" for cell in cells.values()):
+        manifest["data"]["corruptions"] = _origin_of_corruptions(setup)
+    if setup.board:
+        manifest["data"]["board"] = setup.board
     return json.loads(json.dumps(manifest))  # as it will be read back, with tuples as lists
 
 
-def _describe_cell(cell: Cell) -> CellRecord:
+def _origin_of_corruptions(setup: Setup) -> Any:
+    images = setup.selection.images
+    if not images.versions:
+        return "generated"
+    # AlexNet's errors say nothing of Tiny-ImageNet-C, or of fewer competing classes.
+    is_whole = all(is_imagenet(target.classes.names) for target in setup.targets)
+    if not (is_whole and min(usual_shape(images)[1:]) > MAX_SMALL_IMAGE_SIDE):
+        return "published"
+    return (
+        "RobustBench's ImageNet-C"
+        if are_the_boards_imagenet(setup.selection.available.names)
+        else "ImageNet-C"
+    )
+
+
+def _source_hash(attack: Attack, images: ImageSet) -> str:
+    """Of an attack's own source file, or of a few of the published images that it stands for."""
+    if not isinstance(attack, ImageChange) or attack.generated:
+        return code_hash(getattr(attack, "path", ""), [attack.implementation])
+    spaced = np.unique(np.linspace(0, len(images) - 1, HASHED_IMAGES, dtype=int))
+    return digest(content_hashes(images.subset(spaced).version(attack.version_name)).tolist())
+
+
+def _access(cell: Cell) -> Any:
+    if isinstance(cell.attack, Measure):
+        return cell.attack.access
+    return "transfer" if cell.surrogate else "white-box" if cell.attack.uses_gradient else "query"
+
+
+def _describe_cell(cell: Cell, images: ImageSet) -> CellRecord:
     attack = cell.attack
     # One of ours is vouched for by its version.
     trial = AttackTrial({}) if attack.is_builtin else attack_trial(attack, cell.runs_to_the_end)
@@ -88,12 +130,14 @@ def _describe_cell(cell: Cell) -> CellRecord:
         title=attack.full_title,
         heading=attack.heading,
         note=attack.method_note,
-        threat="transfer" if cell.surrogate else "white-box" if attack.uses_gradient else "query",
+        threat=_access(cell),
         figure="top1" if cell.shows_top1 else "distance" if is_curve else "robust",
         targeted=attack.is_targeted,
         adaptive=attack.is_adaptive,
         scale_invariant=attack.is_scale_invariant,
-        single_run=isinstance(attack, Stepper) and not attack.outlasts_success,
+        single_run=isinstance(attack, Stepper)
+        and not attack.outlasts_success
+        and attack.stages(2) == [attack],
         published_steps=attack.has_published_steps and not cell.surrogate,
         label_only_title="" if replacement is attack else replacement.title,
         parameters=attack.parameters,
@@ -103,7 +147,7 @@ def _describe_cell(cell: Cell) -> CellRecord:
         steps=attack.iterations,
         reach=min(reaches, default=None),
         behaviour=trial.behaviour,
-        code=code_hash(getattr(attack, "path", ""), [attack.implementation]),
+        code=_source_hash(attack, images),
         reached_code=reached_code([attack.implementation]),
     )
 

@@ -2,17 +2,33 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from robustvit.backends.base import DTYPES
 from robustvit.config.options import EvaluationOptions
 from robustvit.errors import RobustvitError
 from robustvit.evaluation.inference.prepared_model import PreparedModel
+from robustvit.evaluation.plan.cells import Cell
 from robustvit.runs.manifest import MANIFEST_FILE, Manifest, read_manifest
 from robustvit.runs.naming import default_folder
 from robustvit.runs.reuse import why_not_reusable
 
 log = logging.getLogger(__name__)
+
+
+def beside_older_versions(cells: list[Cell], out: Path | None) -> list[Cell]:
+    """Where `out` has an older version of one of our attacks, today's gets a cell of its own."""
+    old = read_manifest(out)["cells"] if out and (out / MANIFEST_FILE).is_file() else {}
+
+    def named(cell: Cell) -> Cell:
+        version = cell.attack.version
+        if not (cell.attack.is_builtin and cell.id in old and old[cell.id]["version"] < version):
+            return cell
+        log.info("%s in %s is from an older attack. It stays, beside a new cell.", cell.id, out)
+        return replace(cell, id=f"{cell.id}-v{version}")
+
+    return list(map(named, cells))
 
 
 def choose_folder(

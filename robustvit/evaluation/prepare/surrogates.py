@@ -14,6 +14,7 @@ from robustvit.evaluation.prepare.models import load_helpers
 from robustvit.evaluation.prepare.surrogate_fitting import fit_surrogate
 from robustvit.models.architectures import SMALL_NETWORKS
 from robustvit.models.classifier import Classifier
+from robustvit.models.damped_vit import can_damp
 from robustvit.models.ensemble import ENSEMBLE, ensemble_of
 from robustvit.models.loading import load
 from robustvit.models.sources.base import find_source
@@ -75,7 +76,21 @@ def choose_surrogates(
             model.description += ", the same weights as a target, so not a black box for that one"
         surrogates.append(model)
     ensemble = [ensemble_of(surrogates, target.preprocessing)] if needs_all else []
-    return cells, [model for model in surrogates if model.name in used] + ensemble
+    cells = _where_they_work(cells, [*surrogates, *ensemble])
+    needed = {cell.surrogate for cell in cells}
+    return cells, [model for model in [*surrogates, *ensemble] if model.name in needed]
+
+
+def _where_they_work(cells: list[Cell], surrogates: Sequence[Classifier]) -> list[Cell]:
+    """An attack for ViTs has no cell on the other surrogates."""
+    vits = {model.name for model in surrogates if can_damp(model.network)}
+    unfit = [cell for cell in cells if cell.attack.damps_tokens and cell.surrogate not in vits]
+    if unfit and len(unfit) == len(cells):
+        raise RobustvitError(
+            f"{unfit[0].attack.name} needs one of timm's ViTs as its surrogate, such as vit-small, "
+            f"and {unfit[0].surrogate} is not"
+        )
+    return [cell for cell in cells if cell not in unfit]
 
 
 def _tasks_differ(one: PreparedModel, other: PreparedModel) -> bool:

@@ -41,6 +41,8 @@ class Scheduler:
             model.gradients.for_search(each, route, attack.uses_gradient)
             for each in (plain, model.passes.reference)
         )
+        if attack.damps_tokens:
+            self.chosen, self._reference = map(model.passes.damped, (self.chosen, self._reference))
         self.backend, self.size = self.chosen.backend, model.slots(reduced, attack.uses_gradient)
         self.transitions = Transitions(attack, to_the_end, self.backend.is_reduced, model.is_random)
         compiles = model.passes.compiles and self.chosen is plain

@@ -11,9 +11,11 @@ from robustvit.attacks.base import Attack, Stepper, WholeBatch
 from robustvit.attacks.factory import fallback_attack
 from robustvit.attacks.losses import margin
 from robustvit.attacks.multi_round import PLAIN, MultiRound, Route
+from robustvit.attacks.phases import Phased
 from robustvit.evaluation.inference.prepared_model import PreparedModel
 from robustvit.evaluation.schedule.attack_result import AttackResult, rebatched
 from robustvit.evaluation.schedule.clean_batch import CleanBatch
+from robustvit.evaluation.schedule.phased import run_phases
 from robustvit.evaluation.schedule.rounds import BestPoints, run_rounds
 from robustvit.evaluation.schedule.scheduler import Scheduler
 from robustvit.evaluation.schedule.whole_batch import run_whole_batch
@@ -112,6 +114,8 @@ def _run(
     if isinstance(stage, WholeBatch):
         for row in batch.chosen.split(batch.model.batch_size.images):
             yield run_whole_batch(stage, batch.only(row), to_the_end)
+    elif isinstance(stage, Phased):
+        yield from run_phases(stage, batch, partial(_run, to_the_end=to_the_end))
     elif isinstance(stage, MultiRound):
         yield from run_rounds(stage, batch, partial(_run, to_the_end=to_the_end))
     else:

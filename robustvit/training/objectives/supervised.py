@@ -1,12 +1,14 @@
-"""Cross-entropy, plus η times the jigsaw loss, on clean or on attacked images."""
+"""Cross-entropy, plus η times the jigsaw loss, on clean, noisy or attacked images."""
 
 from dataclasses import replace
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from robustvit.attacks.pgd import PGD
+from robustvit.attacks.randomness import gaussian_like
 from robustvit.config.recipe import Recipe
 from robustvit.training.initial_model import InitialModel
 from robustvit.training.loader import Batch
@@ -23,8 +25,12 @@ class Supervised(ScoredByImage):
         super().__init__(initial, recipe)
         if recipe.loss.adversarial:
             self.chosen_by = "pgd_top1"
+        if recipe.loss.noise:
+            self.chosen_by = "noisy_top1"
 
     def prepare(self, batch: Batch, step_key: int, progress: float) -> tuple[Any, ...]:
+        if self.recipe.loss.noise:
+            return (replace(batch, x=self._noisy(batch.x, batch.key)),)
         if not self.recipe.loss.adversarial:
             return (batch,)
         self.eval()
@@ -36,6 +42,10 @@ class Supervised(ScoredByImage):
         )
         self.train()
         return (replace(batch, x=x),)
+
+    def _noisy(self, x: Tensor, key: Tensor) -> Tensor:
+        """Not clipped, as in a certificate."""
+        return x + (self.recipe.loss.noise or 0) * gaussian_like(x, key, torch.zeros_like(key))
 
     def _attacked(
         self, clean: Tensor, label: Tensor, key: Tensor, eps: float, steps: int
@@ -62,4 +72,6 @@ class Supervised(ScoredByImage):
                 x, label, key, self.recipe.loss.adversarial, VALIDATION_ATTACK_STEPS
             )
             measures["pgd_top1"] = percent(right & (self.model(attacked).argmax(1) == label))
+        if self.recipe.loss.noise:
+            measures["noisy_top1"] = percent(self.model(self._noisy(x, key)).argmax(1) == label)
         return measures

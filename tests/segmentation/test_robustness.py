@@ -1,0 +1,51 @@
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from toys import seeded, table
+
+import robustvit
+from robustvit.segmentation import sea
+from robustvit.segmentation.annotated import IGNORED
+
+
+def test_each_loss_leaves_just_the_robust_pixels_of_a_model_that_sees_them_one_by_one():
+    clean = torch.rand(3, 12, 12, generator=seeded(0)) * 0.6 + 0.2
+
+    def logits_of(x):
+        return 4 * torch.stack([x.sum(0) - 1.5, 1.5 - x.sum(0)])
+
+    truth = logits_of(clean).argmax(0)
+    truth[0] = IGNORED
+    robust = ((clean.sum(0) - 1.5).abs() > 3 * 0.05) & (truth != IGNORED)
+    for point in sea.adversarial_inputs(logits_of, clean, truth, 0.05, 30, key=0):
+        assert (point - clean).abs().max() <= 0.05 + 1e-6
+        assert torch.equal(logits_of(point).argmax(0) == truth, robust)
+
+
+def test_its_jensen_shannon_loss_is_the_definition():
+    p = torch.randn(5, 4, generator=seeded(0)).softmax(1)
+    label = F.one_hot(torch.zeros(5, dtype=torch.long), 4).float()
+    halves = (F.kl_div(((p + label) / 2).log(), q, reduction="none").sum(1) for q in (p, label))
+    ours = sea.LOSSES["Jensen-Shannon"](-p[:, 0].log(), None, None)
+    assert torch.allclose(ours, sum(halves) / 2, atol=1e-6)
+
+
+def test_the_command_lowers_both_figures_and_resumes(command, trained, monkeypatch):
+    line = (
+        "segment attack --limit 3 --steps 10 --show 1 --eps 64/255 --eps 128/255 --out o --target"
+    )
+    assert command(line, trained[1])[0] == 0
+    first = table("o/segmentation.csv")
+    clean = robustvit.evaluate_segmenters(trained[1], limit=3, show=1)
+    for measure in ("pixel_accuracy", "mean_iou"):
+        figures = [float(row[measure]) for row in first]
+        assert figures[0] == pytest.approx(clean.figure("long.pt", measure)[0])
+        assert figures[0] > figures[1] > figures[2] and figures[2] < 10
+    damaged, *_ = sorted(Path("o/outcomes").rglob("*.npz"))
+    damaged.write_bytes(b"")
+    calls, attack = [], sea.adversarial_inputs
+    monkeypatch.setattr(sea, "adversarial_inputs", lambda *a: calls.append(a) or attack(*a))
+    assert command(line, trained[1])[0] == 0
+    assert table("o/segmentation.csv") == first and len(calls) == 1
