@@ -35,7 +35,7 @@ def pgd_counts(model, picture, truth, eps: float, steps: int):
 @click.option("--target", required=True)
 @click.option("--split")
 @click.option("--steps", default=100)
-@click.option("--eps", multiple=True, default=[0.25, 1, 4], type=float, help="In 255ths.")
+@click.option("--eps", multiple=True, default=[1, 4], type=float, help="In 255ths.")
 def main(target: str, split: str | None, steps: int, eps: list[float]) -> None:
     setup, rows = set_up(target, None, None, ImageOptions(split=split), None), []
     model = setup.targets[0].eval().requires_grad_(False)

@@ -73,6 +73,9 @@ def main(target: str, data: str, limit: int, short: int) -> None:
     right = (model(x).argmax(1) == y).nonzero()[:limit, 0]
     x, y, rows = x[right], y[right], []
     print(f"{hardware(device)}; {target}, {len(x)} images of {data}\n")
+    point = x.clone().requires_grad_()
+    bare = min(seconds(lambda: model(point).sum().backward()) for _ in range(10))
+    print(f"{PASSES} bare gradient passes take {PASSES * bare:.1f} s.\n")
     ours(model, x[:2], y[:2], "l2", 4)  # for the imports
     for norm in ORDERS:
         attacks = peers(norm, widest=0.5 if x.shape[1] == 1 else 0.25)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from robustvit.segmentation.training import train_segmenter
     from robustvit.training.train import train
 
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 __all__ = [
     "Results",
     "RobustvitError",

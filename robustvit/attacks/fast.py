@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from robustvit.attacks.apgd_l1 import SparseAPGD
 from robustvit.attacks.base import ATTACKS, AnyNorm, State
 from robustvit.attacks.fast_trials import ALL_CLASSES, Ascent, GatedSquare
 from robustvit.attacks.losses import logit_of, margin, without
@@ -122,6 +123,10 @@ class Fast(AnyNorm, MultiRound):
         progress = torch.zeros_like(context.label, dtype=torch.float32)
         for source in context.sources:
             progress = progress.maximum((yield from self._climb(context, source)))
+            # In L1 the attempts above converge too slowly for their progress to rule an image out.
+            for smoothing in (WIDE, NARROW, 0) if self.threat.is_sparse else ():
+                sparse = SparseAPGD(eps=self.eps, steps=2 * self.later_steps, widened=True)
+                yield Round(sparse, context.remaining.nonzero()[:, 0], Route(source, smoothing), {})
         # Each query of a random model takes many draws.
         if context.has_scores and (context.masks_gradient or not context.is_random):
             image, route = context.remaining.nonzero()[:, 0], Route()

@@ -47,6 +47,16 @@ class MaskTransformer(nn.Module):
         return self.mask_norm(patches @ classes.mT)
 
 
+def enlarged(maps: Tensor, height: int, width: int) -> Tensor:
+    """Bilinear resizing as two products, whose gradient is far faster than F.interpolate's."""
+    down, across = (
+        F.interpolate(torch.eye(old, device=maps.device)[None], new, mode="linear")[0]
+        for old, new in zip(maps.shape[2:], (height, width), strict=True)
+    )
+    with torch.autocast(maps.device.type, enabled=False):
+        return down.mT @ maps @ across
+
+
 class Segmenter(nn.Module):
     def __init__(self, encoder: Any, classes: int) -> None:
         super().__init__()
@@ -58,7 +68,7 @@ class Segmenter(nn.Module):
         """Images × classes × height × width."""
         patches = self.encoder.forward_features(x)[:, self.encoder.num_prefix_tokens :]
         masks = self.decoder(patches).mT.unflatten(2, self.encoder.patch_embed.grid_size)
-        return F.interpolate(masks.float(), x.shape[2:], mode="bilinear")
+        return enlarged(masks.float(), *x.shape[2:])
 
     def get_classifier(self) -> nn.Module:
         return self.decoder

@@ -4,6 +4,7 @@ from PIL import Image
 from toys import seeded
 
 from robustvit.models.loading import load_checkpoint
+from robustvit.models.segmenter import enlarged
 from robustvit.segmentation import windows
 from robustvit.segmentation.annotated import open_annotated
 
@@ -33,3 +34,9 @@ def test_resizing_a_few_classes_at_a_time_changes_no_pixel(trained, scenes, monk
     whole = windows.predict(model, picture)
     monkeypatch.setattr(windows, "MAX_VALUES", 1)
     assert len(np.unique(whole)) > 1 and np.array_equal(windows.predict(model, picture), whole)
+
+
+def test_masks_are_enlarged_as_torch_does_it():
+    maps = torch.randn(2, 3, 4, 5)
+    expected = torch.nn.functional.interpolate(maps, (64, 35), mode="bilinear")
+    assert torch.allclose(enlarged(maps, 64, 35), expected, atol=1e-5)
