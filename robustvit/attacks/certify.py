@@ -46,10 +46,8 @@ class RandomizedSmoothing(Certifier):
     typical_passes = 3000
     method_note = (
         "A certified figure is a lower bound on the robust accuracy of the smoothed model. The "
-        "true "
-        "class's share of the draws is tested by Clopper and Pearson's bound whenever the "
-        "draws have "
-        "doubled, and alpha is divided among those tests."
+        "true class's share of the draws is tested by Clopper and Pearson's bound whenever the "
+        "draws have doubled, and alpha is divided among those tests."
     )
 
     eps: PixelDistance

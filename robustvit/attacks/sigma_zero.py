@@ -16,8 +16,7 @@ PLAN = ((2.0, 0.3), (0.66, 0.8), (0.0, 1.0))
 # The count of changed values is approached by the sum of δ² / (δ² + SIGMA).
 SIGMA = 0.001
 FIRST_THRESHOLD, THRESHOLD_STEP = 0.3, 0.02
-# Its authors' rate falls to 0.1, and their Adam has its usual settings. These suit 100 steps
-# better.
+# These suit 100 steps better than the authors' usual Adam, whose rate falls to 0.1.
 RATE, MOMENTUM, MEMORY, DAMPING = (1.0, 0.5), 0.7, 0.999, 0.1
 
 

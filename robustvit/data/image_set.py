@@ -56,6 +56,8 @@ class ImageSet:
     # Of a published set of corruptions: a reader for each version of the images, such as fog-3.
     # `reader` then gives the mildest, since there are no clean images.
     versions: Mapping[str, Callable[[int], Raw]] = field(default_factory=dict, repr=False)
+    # For each version, a digest that changes with its files.
+    version_digests: Mapping[str, str] = field(default_factory=dict, repr=False)
     # Each image's index for `reader`, if this is a subset.
     rows: np.ndarray | None = field(default=None, repr=False)
     # The hashes of the stored files, once they have been compared with others.

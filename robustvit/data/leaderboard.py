@@ -13,6 +13,7 @@ BOARD_IMAGES = {"cifar10": 10_000, "cifar100": 10_000, "imagenet": 5_000}
 IMAGENET_DIGEST = "779f2a5f45241863"
 # A few classes that tell CIFAR from other sets of its shape.
 TELLING_CLASSES = {"cifar10": {"frog", "ship", "truck"}, "cifar100": {"otter", "tulip", "wardrobe"}}
+FIRST_CIFAR10_LABELS = [3, 8, 8, 0, 6, 6, 1, 6, 3, 1]
 
 
 def are_the_boards_imagenet(names: Iterable[str]) -> bool:
@@ -29,6 +30,11 @@ def imagenet_list() -> list[str] | None:
 
 def is_unnamed(images: ImageSet) -> bool:
     return is_placeholder(images.classes) or all(map(str.isdecimal, images.classes))
+
+
+def starts_like_cifar10(images: ImageSet) -> bool:
+    first = images.targets[: len(FIRST_CIFAR10_LABELS)]
+    return [images.classes[at] for at in first] == list(map(str, FIRST_CIFAR10_LABELS))
 
 
 def data_set_of(images: ImageSet, shape: tuple[int, ...]) -> str | None:

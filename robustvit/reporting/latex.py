@@ -19,7 +19,7 @@ LATEX_SIGNS = {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"},
     **{"–": "--", "−": "$-$", "ε": r"$\epsilon$", "∞": r"$_\infty$", "×": r"$\times$"},
-    "±": r"$\pm$",
+    **{"±": r"$\pm$", "σ": r"$\sigma$"},
 }
 DEFAULT_LABEL = "tab:robustness"
 # In ems: the width of a column and of the whole text, in the narrowest of the usual classes.

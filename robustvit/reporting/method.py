@@ -58,8 +58,7 @@ def general_cautions(conclusions: Conclusions) -> list[str]:
     if any(cell["threat"] == "certified" for cell in manifest["cells"].values()):
         lines.append(
             "Certificates hold for the smoothed model, which answers with the class that the "
-            "target "
-            "gives most often under Gaussian noise. They say nothing of the target as it is."
+            "target gives most often under Gaussian noise. They say nothing of the target as it is."
         )
     for group, members in manifest["groups"].items():
         if (count := len(seeds(conclusions.summary, group))) < len(members):

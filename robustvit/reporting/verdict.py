@@ -85,7 +85,7 @@ def _about_corruptions(conclusions: Conclusions, target: str) -> str:
     if not (rows := _finished(conclusions, target, "corruption")):
         return ""
     mean, mce = sum(row.accuracy or 0 for row in rows) / len(rows), conclusions.summary.mce(target)
-    text = f"Over {len(rows)} corrupted versions of the images, {target} gets {mean:.1f}% right"
+    text = f"Averaged over the corruptions, {target} gets {mean:.1f}% right"
     return f"{text}." if mce is None else f"{text}, for an mCE of {mce:.1f}."
 
 
@@ -96,7 +96,8 @@ def _about_certificates(conclusions: Conclusions, target: str) -> str:
         rows, key=lambda row: (bool(row.correct), (row.eps or 0) * (1 if row.correct else -1))
     )
     share = f"{row.accuracy:.1f}% of the images"
-    return f"Smoothed, {target} is certified on {share} at L2 radius {row.eps:g}."
+    noise = f"a noise of {conclusions.summary.cells[row.cell]['parameters']['sigma']:g}"
+    return f"Smoothed by {noise}, {target} is certified on {share} at L2 radius {row.eps:g}."
 
 
 def _about_all(conclusions: Conclusions) -> list[str]:

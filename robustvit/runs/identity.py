@@ -66,6 +66,8 @@ def _cell_change(old: CellRecord, new: CellRecord, name: str) -> str | None:
     for key in ("attack", "parameters", "surrogate", "figure"):
         if old[key] != new[key]:  # type: ignore[literal-required]
             return f"other {key} for {name}"
+    if old["threat"] == "corruption" and old["code"] != new["code"]:
+        return f"other images in {name}"
     code = "reached_code" if old["reached_code"] and new["reached_code"] else "code"
     if dict(old)[code] != dict(new)[code] or not behaves_alike(old["behaviour"], new["behaviour"]):
         return f"an attack that had other code or behaved differently in {name}"

@@ -4,7 +4,7 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,13 +38,15 @@ from robustvit.utils.devices import measuring_on
 from robustvit.utils.files import atomic_write, digest, exclusive_lock
 from robustvit.utils.progress import progress_bar
 
+USUAL_STEPS = 100
+
 
 def attack_segmenters(
     model: str | Path | Sequence[str | Path],
     data: str | Path | None = None,
     *,
     eps: Any = "4/255",
-    steps: int = 100,
+    steps: int = USUAL_STEPS,
     out: str | Path = "reports/segmentation-attack",
     label_base: int | None = None,
     split: str | None = None,
@@ -125,14 +127,16 @@ def attack_segmenters(
     if not counts.any():
         raise RobustvitError(f"every pixel of {images.source} is unlabelled")
     titles = [budget_text(budget, "linf") for budget in budgets]
+    if int(steps) < USUAL_STEPS:
+        note = f"With {steps} steps in place of {USUAL_STEPS}, these figures may be far too high."
+        setup = replace(setup, notes=(*setup.notes, note))
     scores = AttackScores.of(setup, titles, counts)
     draw_overlays(
         out / "overlays.png", images, [f"{n} at {titles[-1]}" for n in setup.names], shown
     )
     method = (
         f"The attack is APGD with {steps} steps on each of three losses, in L∞ on the scaled "
-        "image. "
-        "Each image counts with its worst point, also from a smaller budget."
+        "image. Each image counts with its worst point, also from a smaller budget."
     )
     scores.write(out, [*setup.method, method])
     return scores

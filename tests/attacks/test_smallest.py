@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import TensorDataset
 from toys import (
+    Then,
     linear_problem,
     linear_robust,
     nearest_boundary,
@@ -29,3 +31,11 @@ def test_the_curve_gives_the_closed_form_accuracy_at_each_budget():
     for eps in (0.002, 0.01, 0.03):
         assert abs((smallest > eps).sum() - int(linear_robust(model, x, y, eps).sum())) <= 1
     assert "Accuracy against the budget" in (summary.folder / "report.md").read_text()
+
+
+def test_it_takes_the_way_around_a_masked_gradient():
+    model, x, y = linear_problem(20)
+    masked = Then(model, before=lambda x: torch.from_numpy(x.detach().numpy().round(3)))
+    summary = robustvit.evaluate(masked, TensorDataset(x, y), "curve", only="smallest-l2")
+    ratio = summary.shown("Then", "smallest-l2") / nearest_boundary(model, x, y, "l2").numpy()
+    assert np.median(ratio) < 1.1

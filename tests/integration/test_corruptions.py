@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.utils.data import TensorDataset
-from toys import digit_dataset, hard_model, linear_problem, run_cells, table
+from toys import class_folders, digit_dataset, hard_model, linear_problem, run_cells, table
 
 import robustvit
 from robustvit import RobustvitError
@@ -102,3 +102,19 @@ def test_generated_corruptions_are_the_librarys_and_say_so():
 def test_images_that_are_too_small_to_corrupt_are_refused():
     with pytest.raises(RobustvitError, match="at least 32×32"):
         robustvit.evaluate(hard_model(), digit_dataset(), "corruptions")
+
+
+def test_one_changed_image_is_noticed():
+    model, _ = cifar_c(["fog", "snow"], n=40)
+    robustvit.evaluate(model, "CIFAR-10-C", "corruptions", out="run")
+    np.load("CIFAR-10-C/snow.npy", mmap_mode="r+")[81] = 0
+    with pytest.raises(RobustvitError, match="other images in snow-3"):
+        robustvit.evaluate(model, "CIFAR-10-C", "corruptions", out="run")
+
+
+@pytest.mark.parametrize("lacking", ["brightness/1", "fog/2"])
+def test_a_half_unpacked_folder_is_refused(lacking):
+    for version in ("brightness/1", "fog/2"):
+        class_folders(Path("C", version), *imagenet_classes()[: 2 if version == lacking else 3])
+    with pytest.raises(RobustvitError, match=f"only one of them has {imagenet_classes()[2]}"):
+        robustvit.evaluate(ByRed(), "C", "corruptions")

@@ -16,6 +16,7 @@ from robustvit.data.image_set import ImageSet, Splits
 from robustvit.data.readers.base import READERS, DataSpec, Reader
 from robustvit.data.splits import split_named_in
 from robustvit.errors import RobustvitError, first_line, some_of
+from robustvit.threats.corruption import CORRUPTIONS
 from robustvit.utils.facts import Fact
 from robustvit.utils.files import atomic_write, cache_folder, digest, file_lock
 
@@ -74,6 +75,8 @@ class ArrayFiles(Reader):
         stacks = {name: array for name, array in opened.items() if array.ndim > 2} or opened
         if len(stacks) > 1:
             way_on = "point --data at one file" if self.path.is_dir() else "keep one"
+            if set(stacks) & set(CORRUPTIONS):
+                way_on = "for a published set of corruptions, use --suite corruptions"
             raise RobustvitError(
                 f"{self.path} has several arrays of images ({some_of(stacks)}); {way_on}"
             )

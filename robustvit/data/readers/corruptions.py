@@ -5,18 +5,20 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
+from zlib import crc32
 
 import numpy as np
 
 from robustvit.data.arrays import images_from_arrays
-from robustvit.data.image_files import FileReader, subfolders
+from robustvit.data.image_files import FileReader, list_images, subfolders
 from robustvit.data.image_set import ImageSet, Splits
 from robustvit.data.readers.array_files import mapped_array
 from robustvit.data.readers.base import READERS, DataSpec, Reader
 from robustvit.data.readers.folders import Folders
-from robustvit.errors import RobustvitError
+from robustvit.errors import RobustvitError, some_of
 from robustvit.threats.corruption import CORRUPTIONS, EXTRA_CORRUPTIONS, SEVERITIES
 from robustvit.utils.facts import Fact
+from robustvit.utils.files import digest
 
 # Brightness changes a picture least.
 KINDS = sorted(CORRUPTIONS + EXTRA_CORRUPTIONS, key=lambda kind: kind != "brightness")
@@ -40,13 +42,12 @@ class PublishedCorruptions(Reader):
         return {"all": partial(self._arrays if has_arrays else self._folders, places)}
 
     def _folders(self, places: dict[str, Path]) -> ImageSet:
+        is_one_severity = self.path.name.isdecimal() and len(places) == 1
         folders = {
             f"{kind}-{severity}": folder
             for severity, kind in product(SEVERITIES, filter(places.__contains__, KINDS))
             if (folder := places[kind] / str(severity)).is_dir()
-            and (
-                not self.path.name.isdecimal() or self.path.name == str(severity) or len(places) > 1
-            )
+            and (folder == self.path or not is_one_severity)
         }
         mildest = next(iter(folders.values()))
         images = Folders(replace(self.spec, data=mildest)).splits()["all"]()
@@ -54,7 +55,7 @@ class PublishedCorruptions(Reader):
         assert isinstance(reader, FileReader)
         within = reader.root.relative_to(mildest)
         readers = {name: replace(reader, root=folder / within) for name, folder in folders.items()}
-        return self._with_versions(images, readers)
+        return self._with_versions(images, readers, _folder_digests(folders))
 
     def _arrays(self, places: dict[str, Path]) -> ImageSet:
         first = next(iter(places.values()))
@@ -76,14 +77,31 @@ class PublishedCorruptions(Reader):
             versions[f"{kind}-{severity}"] = part
         opened = partial(images_from_arrays, str(self.path), label_base=self.spec.label_base)
         mildest = opened(next(iter(versions.values())), labels[:count])
-        return self._with_versions(
-            mildest, {n: opened(part).reader for n, part in versions.items()}
-        )
+        readers = {name: opened(part).reader for name, part in versions.items()}
+        sums = {name: str(crc32(np.ascontiguousarray(p).data)) for name, p in versions.items()}
+        return self._with_versions(mildest, readers, sums)
 
-    def _with_versions(self, images: ImageSet, readers: Mapping[str, Callable]) -> ImageSet:
+    def _with_versions(
+        self, images: ImageSet, readers: Mapping[str, Callable], digests: Mapping[str, str]
+    ) -> ImageSet:
         count = len({name.rpartition("-")[0] for name in readers})
-        fact = Fact(f"{count} published corruptions", "read")
-        return replace(images, source=str(self.path), versions=readers, facts=(fact, *images.facts))
+        images = replace(images, source=str(self.path), versions=readers, version_digests=digests)
+        return replace(images, facts=(Fact(f"{count} of the corruptions", "read"), *images.facts))
+
+
+def _folder_digests(folders: dict[str, Path]) -> dict[str, str]:
+    """By the files' sizes, since reading them all would take as long as the run."""
+    first, digests = next(iter(folders.values())), {}
+    expected = list_images(first, first)[0]
+    for version, folder in folders.items():
+        if (names := list_images(folder, folder)[0]) != expected:
+            odd = sorted(set(names) ^ set(expected))
+            raise RobustvitError(
+                f"{folder} has {len(names):,} images and {first} has {len(expected):,}, but both "
+                f"must have the same ones; only one of them has {some_of(odd, 3)}"
+            )
+        digests[version] = digest([(folder / name).stat().st_size for name in names])
+    return digests
 
 
 def _places(path: Path, depth: int = 0) -> dict[str, Path]:

@@ -12,6 +12,7 @@ from robustvit.data.leaderboard import (
     data_set_of,
     imagenet_list,
     is_unnamed,
+    starts_like_cifar10,
 )
 from robustvit.data.source import DataSource
 from robustvit.errors import RobustvitError
@@ -47,8 +48,7 @@ def board_selection(
     if (name := data_set_of(images, usual_shape(images.sample(32, seed=0)))) is None:
         raise RobustvitError(
             f"{images.source} is not CIFAR-10, CIFAR-100 or ImageNet, which are all that "
-            "RobustBench "
-            "has; for other data, use --suite autoattack-official --eps"
+            "RobustBench has; for other data, use --suite autoattack-official --eps"
         )
     if (name, norm) not in BUDGETS:
         raise RobustvitError(f"RobustBench has no L2 board for {name}")
@@ -57,16 +57,16 @@ def board_selection(
     order = _imagenet_order(images) if name == "imagenet" else list(range(len(images)))
     chosen = checked(images.subset(order[: options.images.limit]), options.images.skip_unreadable)
     departures = []
-    if len(chosen) != BOARD_IMAGES[name] or len(order) != BOARD_IMAGES[name]:
-        departures.append(f"{len(chosen):,} images in place of the board's {BOARD_IMAGES[name]:,}")
+    if (count := len(chosen)) != BOARD_IMAGES[name] or (count := len(order)) != BOARD_IMAGES[name]:
+        departures.append(f"{count:,} images in place of the board's {BOARD_IMAGES[name]:,}")
     if (
         name != "imagenet"
         and isinstance(first := chosen.read(0), bytes)
         and first.startswith(JPEG_START)
     ):
         departures.append("JPEG copies of the images")
-    if name != "imagenet" and is_unnamed(images):
-        chosen = chosen.noting(f"The images' classes have no names, and are taken for {name}'s.")
+    if name != "imagenet" and is_unnamed(images) and not starts_like_cifar10(images):
+        departures.append(f"images without class names, which may not be {name}'s test set")
     board = BoardRecord(
         dataset=name, norm=norm, eps=BUDGETS[name, norm], cell="", departures=departures
     )

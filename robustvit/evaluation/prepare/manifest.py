@@ -100,11 +100,12 @@ def _origin_of_corruptions(setup: Setup) -> Any:
 
 
 def _source_hash(attack: Attack, images: ImageSet) -> str:
-    """Of an attack's own source file, or of a few of the published images that it stands for."""
+    """Of an attack's own source file, or of the published images that it stands for."""
     if not isinstance(attack, ImageChange) or attack.generated:
         return code_hash(getattr(attack, "path", ""), [attack.implementation])
     spaced = np.unique(np.linspace(0, len(images) - 1, HASHED_IMAGES, dtype=int))
-    return digest(content_hashes(images.subset(spaced).version(attack.version_name)).tolist())
+    few = content_hashes(images.subset(spaced).version(attack.version_name))
+    return digest(few.tolist(), images.version_digests[attack.version_name])
 
 
 def _access(cell: Cell) -> Any:

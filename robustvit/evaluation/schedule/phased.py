@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from robustvit.attacks.multi_round import Route
+from robustvit.attacks.multi_round import GradientSource, Route
 from robustvit.attacks.phases import Phased
 from robustvit.attacks.selection import select
 from robustvit.evaluation.schedule.attack_result import AttackResult, concatenated
@@ -17,6 +17,7 @@ def run_phases(
     attack: Phased, batch: CleanBatch, run: Callable[..., Iterator[AttackResult]]
 ) -> Iterator[AttackResult]:
     """Yields each chosen image once. `run(stepper, batch, route=...)` carries out a phase."""
+    source: GradientSource = next(iter(batch.model.gradients.check.sources), "own")
     # Every image takes every step, so whole batches lose nothing, and finish sooner.
     for row in batch.chosen.split(batch.model.slots(reduced=False, gradient=True)):
         clean, order = batch.clean[row], torch.arange(len(row), device=row.device)
@@ -25,7 +26,7 @@ def run_phases(
         passes, faults = 0 * row, []
         for stepper, smoothing in attack.phases(len(batch.model.classes)):
             part = CleanBatch(batch.model, clean, *own, order, inputs={"start": best.image})
-            found = concatenated(list(run(stepper, part, route=Route("own", smoothing))))
+            found = concatenated(list(run(stepper, part, route=Route(source, smoothing))))
             found = found[found.row.argsort()]
             length = attack.threat.length(found.image - clean).where(found.fooled, torch.inf)
             is_better, shortest = length <= shortest, shortest.minimum(length)
