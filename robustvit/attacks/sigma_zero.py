@@ -18,6 +18,8 @@ SIGMA = 0.001
 FIRST_THRESHOLD, THRESHOLD_STEP = 0.3, 0.02
 # These suit 100 steps better than the authors' usual Adam, whose rate falls to 0.1.
 RATE, MOMENTUM, MEMORY, DAMPING = (1.0, 0.5), 0.7, 0.999, 0.1
+# On a larger image, as little damping would let one step change thousands of new values.
+SMALL_IMAGE_VALUES, DAMPING_POWER = 3 * 32 * 32, 0.4
 
 
 @ATTACKS.register
@@ -64,7 +66,8 @@ class Thinning(Shortening):
         mean = state["mean"].lerp(wanted, 1 - MOMENTUM)
         square = state["square"].lerp(wanted.square_(), 1 - MEMORY)
         taken, rate = state["step"] + 1, self.annealed(state, *RATE)
-        spread = (square / per_image(1 - MEMORY**taken)).sqrt_().add_(DAMPING)
+        damping = DAMPING * max(clean.shape[1:].numel() / SMALL_IMAGE_VALUES, 1) ** DAMPING_POWER
+        spread = (square / per_image(1 - MEMORY**taken)).sqrt_().add_(damping)
         x = state["x"].addcmul(mean / spread, per_image(rate / (1 - MOMENTUM**taken))).clamp_(0, 1)
         x = x.where((x - clean).abs_() >= per_image(state["threshold"]), clean)
         threshold = (state["threshold"] + THRESHOLD_STEP * rate * (2 * is_wrong - 1)).clamp(0, 1)
