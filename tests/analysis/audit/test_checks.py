@@ -96,7 +96,7 @@ def test_each_check_on_outcomes_can_fail(cells, model, check):
     assert check in flagged(models.get(model, hard_model()), "s.yaml")[0]
 
 
-def test_a_curve_that_never_fools_an_image_is_flagged():
+def test_a_curve_that_never_fools_an_image_is_flagged(undiagnosed):
     first_pixel = torch.arange(64).view(1, 8, 8) == 0
     stuck = Then(hard_model(), before=lambda x: torch.where(first_pixel, x, x.detach()))
     assert "unbounded-attack-succeeds" in flagged(stuck, "curve")[0]

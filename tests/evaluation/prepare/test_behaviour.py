@@ -118,4 +118,6 @@ def test_a_new_version_of_an_attack_never_mixes_with_the_old(rerun, monkeypatch)
     monkeypatch.setattr(FGSM, "version", 2)
     assert rerun().folder != first.folder
     with pytest.raises(RobustvitError, match="version 1 of the attack in a"):
-        rerun(out=first.folder)
+        rerun(reuse=first.folder)
+    cells = rerun(out=first.folder).cells
+    assert (cells["a"]["version"], cells["a-v2"]["version"]) == (1, 2)
