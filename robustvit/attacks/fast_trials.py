@@ -1,6 +1,5 @@
 """The short attacks out of which `fast` is built."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +9,7 @@ from robustvit.attacks.base import AnyNorm, State, Stepper
 from robustvit.attacks.losses import log_odds, logit_of, margin
 from robustvit.attacks.randomness import random_start
 from robustvit.attacks.square import Square
+from robustvit.attacks.step_size import on_cosine
 from robustvit.utils.tensors import per_image
 
 ALL_CLASSES = -1
@@ -50,8 +50,8 @@ class Ascent(AnyNorm, Stepper):
         return torch.where(state["target"] == ALL_CLASSES, together, lead)
 
     def step(self, state: State, loss: Tensor, gradient: Tensor) -> State:
-        x, cooling = state["x"], (1 + torch.cos(math.pi * state["step"] / state["steps"])) / 2
-        size = self.eps * (self.last_step + (self.first_step - self.last_step) * cooling)
+        x = state["x"]
+        size = self.eps * on_cosine(self.first_step, self.last_step, state["step"], state["steps"])
         if self.norm == "linf":  # no pixel takes budget from another
             moved = x.addcmul(per_image(size), gradient.sign())
         else:

@@ -1,6 +1,5 @@
 """Minimum-norm attacks, which go in phases from smoothed gradients to exact ones."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from robustvit.attacks.base import Attack, State, Stepper
 from robustvit.attacks.losses import log_odds, margin
+from robustvit.attacks.step_size import on_cosine
 
 # As shares of the logits' deviation, at the first step and at the last.
 TEMPERATURE = (0.5, 0.001)
@@ -52,7 +52,7 @@ class Shortening(Stepper, ABC):
 
     def annealed(self, state: State, first: float, last: float) -> Tensor:
         """Falls on a cosine over the whole run."""
-        return last + (first - last) * (1 + torch.cos(math.pi * self.progress(state))) / 2
+        return on_cosine(first, last, self.progress(state), 1)
 
     def loss(self, logits: Tensor, state: State) -> Tensor:
         """The margin, with a gradient that at first leads toward all the likely classes."""

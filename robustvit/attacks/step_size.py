@@ -1,4 +1,9 @@
-"""The step size that an attack takes when the suite gives none."""
+"""The step size that an attack takes when the suite gives none, and how a step falls."""
+
+import math
+
+import torch
+from torch import Tensor
 
 USUAL_STEP = 2 / 255
 
@@ -12,3 +17,8 @@ def step_for(eps: float, steps: int, usual: float = USUAL_STEP) -> float:
     if goes_far and (usual <= eps / 2 or steps <= 2):
         return usual
     return min(max(eps / 4, 2.5 * eps / steps), eps)
+
+
+def on_cosine(first: float, last: float, taken: Tensor, total: Tensor | int) -> Tensor:
+    """Goes from `first` to `last` as the steps `taken` go from 0 to `total`."""
+    return last + (first - last) * ((1 + torch.cos(math.pi * taken / total)) / 2)

@@ -105,10 +105,9 @@ def attack_segmenters(
         for number, target in enumerate(setup.targets):
             target.eval().requires_grad_(False).to(where)
             search, used = _search_pass(target, where, convert(precision, Precision, "precision"))
+            weights = target.weights_hash()
             for level, budget in enumerate(budgets):
-                settings = digest(
-                    target.weights_hash(), budget, steps, stride, seed, used, sea.VERSION
-                )
+                settings = digest(weights, budget, steps, stride, seed, used, sea.VERSION)
                 attack = _Attack(
                     target,
                     search,

@@ -54,7 +54,7 @@ def adversarial_inputs(
     weight = counted / torch.bincount(truth.flatten())[truth]
     clean = clean[None]
 
-    def measure(x: Tensor, loss: PixelLoss) -> tuple[Tensor, Tensor, int]:
+    def measure(x: Tensor, loss: PixelLoss) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             logits = logits_of((x := x.detach().requires_grad_())[0]).float()
             entropy = F.cross_entropy(
@@ -65,7 +65,7 @@ def adversarial_inputs(
                 is_right = (true_logit >= logits.amax(0)) & counted  # far faster than argmax
             total = (loss(entropy, is_right, weight) * counted).sum()[None]
         # Masking makes the loss fall as pixels are lost, so APGD is steered by their count.
-        return -is_right.sum().float()[None], input_gradient(total, x), int(is_right.sum())
+        return -is_right.sum().float()[None], input_gradient(total, x)
 
     for name, loss in LOSSES.items():
         best = None
@@ -77,7 +77,7 @@ def adversarial_inputs(
 
 def _climb(
     stepper: APGD,
-    measure: Callable[[Tensor], tuple[Tensor, Tensor, int]],
+    measure: Callable[[Tensor], tuple[Tensor, Tensor]],
     clean: Tensor,
     start: Tensor | None,
     key: int,
@@ -91,8 +91,8 @@ def _climb(
             ("x", "previous", "best"), stepper.threat.project(start, clean, stepper.eps)
         )
     for _ in range(stepper.steps + 1):
-        score, gradient, right = measure(state["x"])
+        score, gradient = measure(state["x"])
         state |= stepper.step(state, score, gradient.nan_to_num(0)) | {"step": state["step"] + 1}
-        if not right:
+        if score == 0:  # no pixel is right
             break
     return state["best"]

@@ -61,7 +61,9 @@ class PublishedCorruptions(Reader):
         first = next(iter(places.values()))
         labels_file = Path(self.spec.labels or first.with_name("labels.npy"))
         labels, versions = mapped_array(labels_file), {}
-        count, extra = divmod(len(mapped_array(first)), len(SEVERITIES))
+        arrays = {kind: mapped_array(path) for kind, path in places.items()}
+        shape = next(iter(arrays.values())).shape
+        count, extra = divmod(shape[0], len(SEVERITIES))
         # The published file repeats the labels for each severity.
         is_repeated = len(labels) in (count, len(SEVERITIES) * count) and count and not extra
         if not is_repeated or (labels.reshape(-1, *labels[:count].shape) != labels[:count]).any():
@@ -70,10 +72,9 @@ class PublishedCorruptions(Reader):
                 "in turn"
             )
         for severity, kind in product(SEVERITIES, filter(places.__contains__, KINDS)):
-            pixels = mapped_array(places[kind])
-            if pixels.shape != mapped_array(first).shape:
+            if arrays[kind].shape != shape:
                 raise RobustvitError(f"{places[kind]} has another shape than {first.name}")
-            part = np.split(pixels, len(SEVERITIES))[severity - 1]
+            part = np.split(arrays[kind], len(SEVERITIES))[severity - 1]
             versions[f"{kind}-{severity}"] = part
         opened = partial(images_from_arrays, str(self.path), label_base=self.spec.label_base)
         mildest = opened(next(iter(versions.values())), labels[:count])
@@ -94,7 +95,8 @@ def _folder_digests(folders: dict[str, Path]) -> dict[str, str]:
     first, digests = next(iter(folders.values())), {}
     expected = list_images(first, first)[0]
     for version, folder in folders.items():
-        if (names := list_images(folder, folder)[0]) != expected:
+        names = expected if folder == first else list_images(folder, folder)[0]
+        if names != expected:
             odd = sorted(set(names) ^ set(expected))
             raise RobustvitError(
                 f"{folder} has {len(names):,} images and {first} has {len(expected):,}, but both "

@@ -130,12 +130,14 @@ class Evaluator:
                     self._record(chunk, job, source, result, advance)
                     self.cache_hits += len(result)
         for job in chunk.jobs:
+            if not len(chunk.pending(job)):
+                continue
             if not job.attack.searches:
                 for outcomes in measure(chunk, job, self.images, self.unreadable):
                     for each in outcomes:
                         self.store.record(each)
                     advance(job.cost * len(outcomes[0].index), job.title)
-            elif len(chunk.pending(job)):
+            else:
                 advance(0, job.title)
                 source = chunk.clean_batch(job.source)
                 entry = self.cache.entry(job) if self.cache else None
