@@ -36,9 +36,7 @@ def available_images(
     source: DataSource, split: str | None, targets: Sequence[Classifier], needs_labels: bool = True
 ) -> ImageSet:
     """Unless a split is asked for, training images and their copies are left out."""
-    if source.data is None:
-        stated = {key: value for key, value in asdict(source).items() if value is not None}
-        source = replace(training_data_of(targets), **stated)
+    source = given_or_own(source, targets)
     images = source.open(split, needs_labels)
     if images.split == "train":
         return images.noting("These are the images of the training split.")
@@ -70,6 +68,14 @@ def _checked_sample(
             names = (t.name for t, seen in zip(targets, seen_by, strict=True) if seen.any())
             return _without_seen(images, is_seen, " or ".join(names)).sample(limit, seed)
         count *= 2
+
+
+def given_or_own(source: DataSource, targets: Sequence[Classifier]) -> DataSource:
+    """Without --data, the targets' own data, under whatever options the user has stated."""
+    if source.data is not None:
+        return source
+    stated = {key: value for key, value in asdict(source).items() if value is not None}
+    return replace(training_data_of(targets), **stated)
 
 
 def training_data_of(targets: Sequence[Classifier]) -> DataSource:

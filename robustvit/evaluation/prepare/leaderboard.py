@@ -16,7 +16,7 @@ from robustvit.data.leaderboard import (
 )
 from robustvit.data.source import DataSource
 from robustvit.errors import RobustvitError
-from robustvit.evaluation.prepare.images import Selection, training_data_of
+from robustvit.evaluation.prepare.images import Selection, given_or_own
 from robustvit.models.classifier import Classifier
 from robustvit.runs.manifest import BoardRecord
 
@@ -43,7 +43,7 @@ def board_selection(
             raise RobustvitError(
                 f"RobustBench's protocol has no {option}; use --suite autoattack-official"
             )
-    source = training_data_of(targets) if source.data is None else source
+    source = given_or_own(source, targets)
     images = source.open(options.images.split)
     if (name := data_set_of(images, usual_shape(images.sample(32, seed=0)))) is None:
         raise RobustvitError(
