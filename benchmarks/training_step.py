@@ -31,6 +31,7 @@ from robustvit.training.loader import Batch
 from robustvit.training.objectives import make_objective
 from robustvit.training.ranks import Ranks
 from robustvit.training.trainer import Trainer
+from robustvit.utils.memory import keeping_freed_memory
 
 
 def bare_step(batch: Batch, device: torch.device, autocast: bool):
@@ -92,7 +93,10 @@ def main(data: str | None, device: str | None, rounds: int, compile: bool) -> No
     }
     if tuned_backend(where).fast_precision(where, training=True) == "bf16":
         steps["bare timm loop, autocast"] = bare_step(batch, where, autocast=True)
-    times = np.array([[seconds(step) for step in steps.values()] for _ in range(rounds + 1)])[1:]
+    with keeping_freed_memory():  # as in a real run. The bare loops gain from it too
+        times = np.array([[seconds(step) for step in steps.values()] for _ in range(rounds + 1)])[
+            1:
+        ]
     typical = [median(column) for column in times.T]
     print(f"{hardware(where)}; batches of {size}\n")
     rows = [

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from robustvit.evaluation.attack import attack
     from robustvit.evaluation.evaluate import evaluate
     from robustvit.evaluation.load_images import load_images
+    from robustvit.experiments.compare import compare
     from robustvit.inspection.attention import inspect_attention
     from robustvit.inspection.puzzle import inspect_puzzle
     from robustvit.models.loading import load
@@ -19,12 +20,13 @@ if TYPE_CHECKING:
     from robustvit.segmentation.training import train_segmenter
     from robustvit.training.train import train
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 __all__ = [
     "Results",
     "RobustvitError",
     "attack",
     "attack_segmenters",
+    "compare",
     "evaluate",
     "evaluate_segmenters",
     "inspect_attention",
@@ -39,6 +41,7 @@ __all__ = [
 # Imported on first use, so that `robustvit --help` does not wait for torch.
 _HOMES = {
     "attack": "evaluation.attack",
+    "compare": "experiments.compare",
     "open_run": "reporting.results",
     "Results": "reporting.results",
     "evaluate": "evaluation.evaluate",

@@ -1,6 +1,6 @@
 """The interface of a back end, with the reference as its plainest implementation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from robustvit.backends.profile import Profile
 from robustvit.models.shortcuts import Function
+from robustvit.models.timm_internals import each_through
 from robustvit.utils.registry import Registry
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -64,6 +65,10 @@ class Backend:
     def training(self) -> AbstractContextManager:
         """The context for a forward pass of a network whose weights change."""
         return nullcontext()
+
+    def through_blocks(self, blocks: Sequence[Any], flows: Sequence[Tensor]) -> list[Tensor]:
+        """Each flow of tokens after a ViT's `blocks`, with gradients for their weights."""
+        return each_through(blocks, flows)
 
     def fitting_batch(self, profile: Profile) -> int:
         """How many images fit a pass with a gradient in fp32."""

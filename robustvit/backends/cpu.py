@@ -1,7 +1,7 @@
 """The tuned CPU path: oneDNN with packed weights, on tiles of images that fit in the cache."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robustvit.backends import onednn
+from robustvit.backends.attention import MAX_KEYS_FOR_PLAIN_ATTENTION
 from robustvit.backends.base import BACKENDS, Backend
 from robustvit.backends.fusion import fused
 from robustvit.backends.layers import Layers, pair
 from robustvit.backends.profile import Profile
 from robustvit.backends.tiles import MAX_WORKERS, in_tiles
-from robustvit.backends.vit_blocks import MAX_KEYS_FOR_PLAIN_ATTENTION
+from robustvit.backends.vit_training import can_pack, through_packed
 from robustvit.models.shortcuts import Function
 
 ACTIVATION_BYTES_A_CORE = 256 << 20
@@ -174,6 +175,13 @@ class TunedCpu(Backend):
     def training(self) -> Iterator[None]:  # type: ignore[override]
         with self._autocast(), CpuLayers(self.dtype):
             yield
+
+    def through_blocks(self, blocks: Sequence[Any], flows: Sequence[Tensor]) -> list[Tensor]:
+        # Scoring on held-out images is outside `training`, and stays in fp32.
+        dtype = self.dtype if torch.is_autocast_enabled("cpu") else torch.float32
+        if onednn.arithmetic_for(dtype) == dtype and can_pack(blocks, flows):
+            return through_packed(blocks, flows, dtype)
+        return super().through_blocks(blocks, flows)
 
     def _room_for_activations(self) -> int:
         return ACTIVATION_BYTES_A_CORE * min(torch.get_num_threads(), MAX_WORKERS)

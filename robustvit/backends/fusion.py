@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from robustvit.backends import onednn
+from robustvit.backends.attention import MAX_KEYS_FOR_PLAIN_ATTENTION
 from robustvit.backends.layers import pair
 from robustvit.backends.profile import Profile
-from robustvit.backends.vit_blocks import MAX_KEYS_FOR_PLAIN_ATTENTION, FusedBlocks, can_fuse
+from robustvit.backends.vit_blocks import FusedBlocks, can_fuse
 from robustvit.models.shortcuts import EnsembleShortcut, Function, VitShortcut
 
 

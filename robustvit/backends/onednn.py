@@ -62,6 +62,13 @@ def _multiply(*arguments: Any) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(*arguments)
 
 
+def unpacked_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`F.linear` without autograd. In bf16 it spares torch's copy of the bias into the output."""
+    if x.dtype == torch.bfloat16:
+        return _multiply(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
+
+
 def _pack_convolution(weight: Tensor, window: Window, x: Tensor) -> Tensor:
     weight = weight.contiguous(memory_format=torch.channels_last)
     return torch.ops.mkldnn._reorder_convolution_weight(weight, *window, x.shape)

@@ -14,12 +14,11 @@ from timm.models.vision_transformer import LayerScale
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from robustvit.backends.onednn import Linear, product
+from robustvit.backends.attention import Attention, split_heads
+from robustvit.backends.onednn import Linear
 from robustvit.models.timm_internals import has_plain_attention
 
 aten = torch.ops.aten
-# Past this many keys, the scores that plain products store outgrow the cache.
-MAX_KEYS_FOR_PLAIN_ATTENTION = 1024
 
 
 def can_fuse(block: Any) -> bool:
@@ -74,31 +73,27 @@ class _Block:
     def forward(self, x: Tensor, for_gradient: bool) -> tuple[Tensor, tuple[Any, ...]]:
         """The output, and what the backward pass needs."""
         normed, *moments1 = self.norm1.forward(x)
-        qkv = self.qkv.forward(normed).view(*x.shape[:2], 3, self.heads, -1)
-        query, key, value = qkv.permute(2, 0, 3, 1, 4).unbind()
+        parts = split_heads(self.qkv.forward(normed), self.heads)
         if for_gradient or self.dtype != torch.float32:
-            shares = product(query, key.mT, self.dtype).softmax(3)
-            mixed = product(shares, value, self.dtype)
+            mixed = (attention := Attention.of(*parts)).mixed()
         else:
-            shares, mixed = None, F.scaled_dot_product_attention(query, key, value, scale=1.0)
-        middle = x + self.proj.forward(mixed.transpose(1, 2).flatten(2))
+            query, key, value = parts
+            mixed = F.scaled_dot_product_attention(query, key, value, scale=1.0).transpose(1, 2)
+            attention = None
+        middle = x + self.proj.forward(mixed.flatten(2))
         normed, *moments2 = self.norm2.forward(middle)
         hidden = self.fc1.forward(normed)
         y = middle + self.fc2.forward(F.gelu(hidden, approximate=self.gelu))
-        return y, (x, moments1, query, key, value, shares, middle, moments2, hidden)
+        return y, (x, moments1, attention, middle, moments2, hidden)
 
     def backward(self, by_output: Tensor, saved: tuple[Any, ...]) -> Tensor:
-        x, moments1, query, key, value, shares, middle, moments2, hidden = saved
+        x, moments1, attention, middle, moments2, hidden = saved
         by_hidden = aten.gelu_backward.default(
             self.fc2.backward(by_output), hidden, approximate=self.gelu
         )
         by_middle = self.norm2.backward(self.fc1.backward(by_hidden), middle, moments2)
         by_middle += by_output
-        by_mixed = self.proj.backward(by_middle).view(*x.shape[:2], self.heads, -1).transpose(1, 2)
-        by_shares = product(by_mixed, value.mT, self.dtype)
-        by_scores = torch._softmax_backward_data(by_shares, shares, 3, self.dtype)
-        factors = ((by_scores, key), (by_scores.mT, query), (shares.mT, by_mixed))
-        by_qkv = torch.stack([product(a, b, self.dtype).transpose(1, 2) for a, b in factors], 2)
+        by_qkv = torch.stack(attention.backward(self.proj.backward(by_middle)), 2)
         by_normed = self.qkv.backward(by_qkv.flatten(2))
         return self.norm1.backward(by_normed, x, moments1).add_(by_middle)
 

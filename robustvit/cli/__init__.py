@@ -15,6 +15,7 @@ import click
 from robustvit import __version__
 from robustvit.cli.attack import attack
 from robustvit.cli.cache import cache
+from robustvit.cli.compare import compare
 from robustvit.cli.demo import demo
 from robustvit.cli.eval import evaluate
 from robustvit.cli.inspect import inspect
@@ -31,6 +32,7 @@ from robustvit.errors import RobustvitError
     commands=[
         attack,
         cache,
+        compare,
         demo,
         evaluate,
         inspect,

@@ -15,21 +15,14 @@ from robustvit.cli.help import GroupedCommand
     help="The attacks: a name from `robustvit list`, or a YAML file. Repeatable.  [default: fast]",
 )
 @options.targets_option
-@click.option(
-    "--surrogate",
-    "surrogates",
-    multiple=True,
-    metavar="MODEL",
-    help="A model to craft transfer attacks on. Repeatable.  [default: the suite's]",
-)
+@options.surrogate_option
 @click.option(
     "--stand-in", metavar="MODEL", help="A differentiable model that behaves as the target."
 )
 @options.data_option
 @options.label_options
 @options.selection_options
-@click.option("--only", multiple=True, metavar="GLOB,...", help="Cells to run, such as 'pgd*'.")
-@click.option("--eps", multiple=True, metavar="8/255", help="Replaces the budgets. Repeatable.")
+@options.cell_options
 @click.option(
     "--sigma",
     metavar="0.25",
@@ -51,11 +44,5 @@ from robustvit.cli.help import GroupedCommand
 def attack(fail_under: float | None, **settings: Any) -> None:
     """Measure accuracy under a suite of attacks."""
     from robustvit.evaluation.evaluate import evaluate
-    from robustvit.reporting.terminal import print_summary
-    from robustvit.utils.cluster import rank_and_world
 
-    results: Any = evaluate(progress=True, **settings)  # None after a dry run
-    # Of several ranks, the last to finish has the whole table.
-    if results and (results.complete or rank_and_world()[1] == 1):
-        print_summary(results.conclusions)
-        options.apply_gate(results.conclusions, fail_under)
+    options.print_results(evaluate(progress=True, **settings), fail_under)

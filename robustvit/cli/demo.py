@@ -1,10 +1,10 @@
 from pathlib import Path
+from typing import Any
 
 import click
 
+from robustvit.cli import options
 from robustvit.cli.help import GroupedCommand
-
-PAPER_SUITES = ("whitebox", "blackbox-query", "blackbox-transfer")
 
 
 @click.command(cls=GroupedCommand)
@@ -18,13 +18,9 @@ PAPER_SUITES = ("whitebox", "blackbox-query", "blackbox-transfer")
 )
 def demo(out: Path) -> None:
     """Train DeiT and Jigsaw-ViT on digits, attack both, and compare them. Needs no network."""
-    from robustvit.evaluation.evaluate import evaluate
-    from robustvit.reporting.terminal import print_summary
-    from robustvit.training.train import train
+    from robustvit.experiments.compare import compare
 
-    targets = [out / "deit.pt", out / "jigsaw.pt"]
-    for path, jigsaw in zip(targets, (False, True), strict=True):
-        train(jigsaw=jigsaw, out=path, progress=True)
-    results = evaluate(targets, suite=PAPER_SUITES, limit=200, out=out, progress=True)
-    print_summary(results.conclusions)
-    click.echo("One seed on 8×8 digits shows the tool at work, not which model is more robust.")
+    # Two budgets of one attack, so that the table fits the screen.
+    attacks: dict[str, Any] = {"suite": "fast", "eps": "8/255,16/255", "limit": 100}
+    options.print_results(compare("digits", seeds=1, epochs=20, out=out, progress=True, **attacks))
+    click.echo("One seed on 8×8 digits is only a demo. Next: robustvit compare --data DIR")

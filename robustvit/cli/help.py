@@ -10,8 +10,8 @@ SECTIONS = {
     "Data": "--data --split --limit --labels --label-column --label-base --restrict-classes "
     "--crop-pct --skip-unreadable",
     "Attacks": "--suite --attack --eps --sigma --steps --only",
-    "Training": "--recipe --epochs --jigsaw --eta --mask-ratio --pretext --adversarial --noise "
-    "--overfit --set",
+    "Training": "--seeds --match --recipe --epochs --jigsaw --eta --mask-ratio --pretext "
+    "--adversarial --noise --overfit --set",
     "What a model's file does not say": "--arch --weights-key --ema --classes --input-size "
     "--channels --mean --std --allow-chance",
     "Pictures": "--show --heads --colours --resolution --plots",

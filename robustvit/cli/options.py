@@ -45,6 +45,17 @@ targets_option = click.option(
     help="A checkpoint, a name from `robustvit list`, timm:NAME, torchvision:NAME, hf:OWNER/NAME, "
     "robustbench:NAME or module:function. Repeatable.",
 )
+surrogate_option = click.option(
+    "--surrogate",
+    "surrogates",
+    multiple=True,
+    metavar="MODEL",
+    help="A model to craft transfer attacks on. Repeatable.  [default: the suite's]",
+)
+cell_options = together(
+    click.option("--only", multiple=True, metavar="GLOB,...", help="Cells to run, such as 'pgd*'."),
+    click.option("--eps", multiple=True, metavar="8/255", help="Replaces the budgets. Repeatable."),
+)
 data_option = click.option(
     "--data",
     metavar="PATH|NAME",
@@ -158,3 +169,14 @@ def apply_gate(conclusions: Any, minimum: float | None) -> None:
 
     if minimum is not None and (reason := gate_failure(conclusions, minimum)):
         raise GateFailed(f"--fail-under: {reason}")
+
+
+def print_results(results: Any, fail_under: float | None = None) -> None:
+    """`results` is None after a dry run."""
+    from robustvit.reporting.terminal import print_summary
+    from robustvit.utils.cluster import rank_and_world
+
+    # Of several ranks, the last to finish has the whole table.
+    if results and (results.complete or rank_and_world()[1] == 1):
+        print_summary(results.conclusions)
+        apply_gate(results.conclusions, fail_under)

@@ -43,9 +43,9 @@ def _numbers(context: click.Context, option: click.Parameter, text: str) -> list
 def sweep(etas: list[float], ratios: list[float], out: Path, **settings: Any) -> None:
     """Train a plain model and a grid of jigsaw models, and print one table."""
     from robustvit.analysis.statistics import accuracy_text
+    from robustvit.experiments.sweep import sweep
     from robustvit.reporting.tables import Table
     from robustvit.reporting.terminal import print_table
-    from robustvit.training.sweep import sweep
     from robustvit.utils.cluster import rank_and_world
 
     rows = sweep(etas, ratios, out, progress=True, **as_keywords(**settings))

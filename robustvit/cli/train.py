@@ -5,6 +5,10 @@ import click
 from robustvit.cli import options
 from robustvit.cli.help import GroupedCommand
 
+jigsaw_options = options.together(
+    click.option("--eta", type=float, help="The jigsaw loss's weight."),
+    click.option("--mask-ratio", type=float, help="The share of patches that the branch drops."),
+)
 loop_options = options.together(
     options.skip_option,
     click.option(
@@ -34,7 +38,7 @@ training_options = options.together(
     click.option(
         "--recipe",
         metavar="NAME|FILE",
-        help="The training settings.  [default: one that fits the data]",
+        help="The settings, or a checkpoint to repeat.  [default: one that fits the data]",
     ),
     click.option(
         "--arch", metavar="NAME", help="The architecture: deit-tiny, small-vit, or any timm name."
@@ -72,8 +76,7 @@ def as_keywords(fields: tuple[str, ...], **settings: Any) -> dict[str, Any]:
 
 @click.command(cls=GroupedCommand)
 @click.option("--jigsaw/--no-jigsaw", default=None, help="Add the jigsaw branch.")
-@click.option("--eta", type=float, help="The jigsaw loss's weight.")
-@click.option("--mask-ratio", type=float, help="The share of patches that the branch drops.")
+@jigsaw_options
 @click.option("--pretext", is_flag=True, help="Learn the jigsaw task alone; needs no labels.")
 @training_options
 @click.option("--tensorboard", metavar="DIR", help="Also log for TensorBoard there.")

@@ -37,6 +37,8 @@ class Needs(StrEnum):
     VIT = "a ViT"
     NEW_SMALL_VIT = "a new small-vit"
     NEW_WEIGHTS = "new weights"
+    NO_INIT = "a network of the recipe's own; --init brings one"
+    SHIFTS = "augment: shift"
     DROPPED_PATCHES = "a ViT; a Swin sees every patch"
     TRANSFORMER = "a ViT or a Swin"
     CO_TEACHING = "co-teaching"
@@ -61,15 +63,16 @@ class ModelRecipe:
     pretrained: bool = False
     input_size: Count | None = None
     crop_pct: ForClassifiers[Number | None] = None
-    grid: Annotated[ForNewWeights[Count | None], Needs.VIT] = None
+    grid: Annotated[ForClassifiers[Count | None], Needs.NO_INIT, Needs.VIT] = None
     embed_dim: ForSmallVit[Count | None] = None
     depth: ForSmallVit[Count | None] = None
     num_heads: ForSmallVit[Count | None] = None
     mlp_ratio: ForSmallVit[NonNegative | None] = None
+    pooling: ForSmallVit[AnyCase[Literal["token", "average"]]] = "token"
     positions: Annotated[ForClassifiers[AnyCase[Literal["learned", "sincos"]]], Needs.VIT] = (
         "learned"
     )
-    weight_init: ForNewWeights[AnyCase[Literal["timm", "xavier"]]] = "timm"
+    weight_init: ForNewWeights[AnyCase[Literal["timm", "xavier", "mimetic"]]] = "timm"
     drop_path: Annotated[Share, Needs.TRANSFORMER] = 0.0
 
     def __post_init__(self) -> None:
@@ -107,8 +110,9 @@ class LossRecipe:
 class OptimizationRecipe:
     epochs: Count | None = None
     steps: Count | None = None
+    min_steps: Count | None = None
     batch_size: Count = 128
-    optimizer: AnyCase[Literal["adamw", "sgd"]] = "adamw"
+    optimizer: AnyCase[Literal["adamw", "muon", "sgd"]] = "adamw"
     learning_rate: NonNegative = 1e-3
     rate_batch: Count | None = None
     scale_all_rates: bool = False
@@ -118,7 +122,7 @@ class OptimizationRecipe:
     warmup_share: Share | None = None
     warmup_epochs: WholeNumber | None = None
     warmup_steps: WholeNumber | None = None
-    rate_curve: AnyCase[Literal["cosine", "polynomial"]] = "cosine"
+    rate_curve: AnyCase[Literal["cosine", "linear", "polynomial"]] = "cosine"
     schedule: AnyCase[Literal["step", "epoch"]] = "step"
     betas: OneOrMore[Share] = (0.9, 0.999)
     weight_decay: NonNegative = 0.05
@@ -127,6 +131,7 @@ class OptimizationRecipe:
     ema_decay: ForClassifiers[Share | None] = None
     mixed_precision: bool = True
     validate_every: Count | None = None
+    tie_images: ForClassifiers[WholeNumber] = 0
 
     def __post_init__(self) -> None:
         for group in ALTERNATIVES:
@@ -144,7 +149,9 @@ class OptimizationRecipe:
 class AugmentationRecipe:
     augment: AnyCase[Literal["crop", "shift", "none"]] = "crop"
     smallest_crop: ForClassifiers[Number] = 0.08
+    max_shift: Annotated[ForClassifiers[Share], Needs.SHIFTS] = 0.125
     flip: bool = True
+    alternate_flips: Annotated[ForClassifiers[bool], Needs.SHIFTS] = False
     rand_augment: ForClassifiers[str | None] = None
     erasing: ForClassifiers[Share] = 0.0
     mixup: ForClassifiers[NonNegative] = 0.0
@@ -194,7 +201,12 @@ def read_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     path = find_yaml(name, "recipes", "recipe")
     values = _values(path, ())
     parse(Recipe, values, str(path))  # so that a mistake is blamed on the right place
-    return parse(Recipe, _overridden(values, overrides or {}))
+    return changed_recipe(values, overrides or {})
+
+
+def changed_recipe(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe:
+    """The recipe with those flat `values`, and the fields in `overrides` replaced."""
+    return parse(Recipe, _overridden(values, overrides))
 
 
 def _values(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
@@ -213,4 +225,8 @@ def _values(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
 
 def _overridden(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     cleared = {name for group in ALTERNATIVES if changes.keys() & group for name in group}
+    if "epochs" in cleared:  # a length that is asked for is meant
+        cleared.add("min_steps")
+    if str(changes.get("optimizer")).lower() == "sgd":
+        cleared.add("betas")
     return {key: value for key, value in values.items() if key not in cleared} | dict(changes)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, Literal, cast, overload
 
 import torch
 
@@ -26,11 +26,12 @@ from robustvit.evaluation.execute.transfer_cache import TransferCache
 from robustvit.evaluation.inference.prepared_model import PreparedModel
 from robustvit.evaluation.plan.backlog import Backlog
 from robustvit.evaluation.plan.cells import read_suites
-from robustvit.evaluation.plan.estimate import describe_plan, repays_compiling
+from robustvit.evaluation.plan.estimate import Estimate, estimate_time, repays_compiling
 from robustvit.evaluation.plan.jobs import plan_jobs
 from robustvit.evaluation.prepare.manifest import describe_run
 from robustvit.evaluation.prepare.run_folder import beside_older_versions, choose_folder
 from robustvit.evaluation.prepare.setup import Setup, set_up
+from robustvit.evaluation.prepare.surrogate_fitting import UNFITTED
 from robustvit.evaluation.prepare.surrogates import check_surrogates
 from robustvit.models.specs import ModelSpec
 from robustvit.reporting.results import Results
@@ -100,7 +101,22 @@ def evaluate(
     Raises:
         RobustvitError: If the input is wrong or ambiguous.
     """
-    options, given = parse(EvaluationOptions, keywords), as_list(model)
+    outcome = _carry_out(as_list(model), data, suite, parse(EvaluationOptions, keywords))
+    if isinstance(outcome, Estimate):
+        print(outcome)
+        return None
+    return outcome
+
+
+def estimate(model: Models, data: Any = None, suite: Suites = "fast", **keywords: Any) -> Estimate:
+    """What `evaluate` with the same arguments would take. It writes no run folder."""
+    options = parse(EvaluationOptions, keywords | {"dry_run": True})
+    return cast(Estimate, _carry_out(as_list(model), data, suite, options))
+
+
+def _carry_out(
+    given: Sequence[ModelSpec], data: Any, suite: Suites, options: EvaluationOptions
+) -> Results | Estimate:
     suites = read_suites(as_list(suite), options.attacks.eps, options.attacks.sigma)
     if options.output.save_adversarial and suites.has(Measure):
         raise RobustvitError(
@@ -131,8 +147,8 @@ def evaluate(
             write_image_list(folder, identities(setup.selection.images))
         evaluator = _evaluator(setup, manifest, folder, options)
         if options.output.dry_run:
-            print("\n".join(describe_plan(evaluator.backlog)))
-            return None
+            lacking = any(m.classifier.description == UNFITTED for m in setup.surrogates.values())
+            return estimate_time(evaluator.backlog, len(evaluator.images), lacking)
         if options.output.reuse:
             _take_over(options.output.reuse, evaluator, manifest)
         elif reusable and not options.output.out:

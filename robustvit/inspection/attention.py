@@ -157,7 +157,7 @@ def _at_resolution(target: Classifier, side: int | None) -> Classifier:
     if not has_class_attention(network):
         raise RobustvitError(
             f"{target.name} is a {type(network).__name__}; attention maps need a ViT or DeiT "
-            "with a class token"
+            "with a class token or average pooling"
         )
     if side is None:
         return target

@@ -19,7 +19,7 @@ from robustvit.models.segmenter import Segmenter
 # A checkpoint chooses these and nothing else: timm has other options that open files.
 OPTIONS = (
     *("num_classes", "in_chans", "img_size", "patch_size", "embed_dim", "depth", "num_heads"),
-    *("mlp_ratio", "drop_path_rate", "width"),
+    *("mlp_ratio", "drop_path_rate", "width", "class_token", "global_pool"),
 )
 
 

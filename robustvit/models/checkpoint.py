@@ -16,7 +16,16 @@ from robustvit.models.classifier import Classifier
 from robustvit.models.weights import Weights, load_weights
 from robustvit.utils.files import atomic_write
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+# Recipe fields that formats 1 and 2 may lack, with the values that their runs had.
+LATER_FIELDS = {
+    "noise": None,
+    "pooling": "token",
+    "min_steps": None,
+    "tie_images": 0,
+    "max_shift": 0.125,
+    "alternate_flips": False,
+}
 
 
 @dataclass
@@ -78,13 +87,16 @@ class Checkpoint:
             description=f"{self.architecture.name} {kind}" + (", EMA weights" if ema else ""),
             training_data=self.data,
             training_noise=self.recipe.get("noise"),
+            starts_pretrained=bool(self.recipe.get("pretrained")),
             unfinished="resume" in self.training,
         )
 
 
 def _upgraded(content: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Format 1 knew training images by their bytes alone, and a large set's not at all."""
-    if content["format_version"] > 1 or content["data"] is None:
-        return content
-    none_known = {key: torch.zeros(0, dtype=torch.int64) for key in RECORD_KEYS}
-    return {**content, "data": none_known | content["data"]}
+    if content["format_version"] < 3 and content["recipe"]:
+        content = {**content, "recipe": LATER_FIELDS | content["recipe"]}
+    # Format 1 knew training images by their bytes alone, and a large set's not at all.
+    if content["format_version"] < 2 and content["data"] is not None:
+        none_known = {key: torch.zeros(0, dtype=torch.int64) for key in RECORD_KEYS}
+        content = {**content, "data": none_known | content["data"]}
+    return content

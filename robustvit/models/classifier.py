@@ -41,6 +41,8 @@ class Classifier(nn.Module):
     is_plain_module: bool = False
     # The standard deviation of the Gaussian noise that it was trained under, if any.
     training_noise: float | None = None
+    # Fine-tuned from published weights, so a surrogate from scratch would be no match for it.
+    starts_pretrained: bool = False
     adapter: OutputAdapter = field(default_factory=OutputAdapter)
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:

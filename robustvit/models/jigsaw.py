@@ -8,7 +8,14 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from robustvit.errors import RobustvitError
-from robustvit.models.timm_internals import add_positions, features_of_patches
+from robustvit.models.timm_internals import (
+    BlockRunner,
+    add_positions,
+    blocks_for_all_tokens,
+    each_through,
+    entering,
+    leaving,
+)
 
 
 class JigsawBranch(nn.Module):
@@ -20,7 +27,7 @@ class JigsawBranch(nn.Module):
         if self.is_swin:
             self.grid: tuple[int, int] = tuple(backbone.layers[-1].output_resolution)
             self.places = self.kept = self.grid[0] * self.grid[1]
-        elif type(backbone) is VisionTransformer and backbone.num_prefix_tokens == 1:
+        elif type(backbone) is VisionTransformer and backbone.num_reg_tokens == 0:
             self.grid = backbone.patch_embed.grid_size
             self.places = backbone.patch_embed.num_patches
             self.kept = max(int(self.places * (1 - mask_ratio)), 1)  # as the authors' code rounds
@@ -40,11 +47,17 @@ class JigsawBranch(nn.Module):
         )
 
     def forward(
-        self, backbone: Any, x: Tensor, draws: Tensor, classify: bool = True
+        self,
+        backbone: Any,
+        x: Tensor,
+        draws: Tensor,
+        classify: bool = True,
+        run: BlockRunner = each_through,
     ) -> tuple[Tensor | None, Tensor, Tensor]:
         """The classifier's features, each kept patch's logits over places, and its true place.
 
-        `x` is normalised. `draws` has a random number for each place; the lowest are kept.
+        `x` is normalised. `draws` has a random number for each place; the lowest are kept. `run`
+        computes the blocks.
         """
         if self.is_swin:  # windows need every patch, so both tasks share one pass
             features = backbone.forward_features(x)
@@ -52,12 +65,24 @@ class JigsawBranch(nn.Module):
             return features, self.head(features.flatten(1, 2)), places
         patches = backbone.patch_embed(x)
         places = draws.argsort(1)[:, : self.kept]
+        tokens = backbone.norm_pre(self._pieces(backbone, patches, places))
+        shared = blocks_for_all_tokens(backbone) if classify else []
+        features = None
+        if classify:
+            tokens, whole = run(shared, [tokens, entering(backbone, patches)])
+            features = leaving(backbone, whole)
+        (tokens,) = run(list(backbone.blocks)[len(shared) :], [tokens])
+        # A ViT that averages its tokens has its last norm after that.
+        tokens = backbone.fc_norm(backbone.norm(tokens[:, backbone.num_prefix_tokens :]))
+        return features, self.head(tokens), places
+
+    def _pieces(self, backbone: Any, patches: Tensor, places: Tensor) -> Tensor:
+        """The class token, if there is one, and the patches at `places`."""
+        first = []
         if self.with_positions:
-            tokens = add_positions(backbone, patches)
-            class_token, pieces = tokens[:, :1], tokens[:, 1:]
-        else:
-            class_token, pieces = backbone.cls_token.expand(len(x), -1, -1), patches
-        pieces = pieces.gather(1, places[:, :, None].expand(-1, -1, pieces.shape[2]))
-        tokens = backbone.norm_pre(torch.cat([class_token, pieces], dim=1))
-        placed = self.head(backbone.norm(backbone.blocks(tokens))[:, 1:])
-        return features_of_patches(backbone, patches) if classify else None, placed, places
+            sizes = [backbone.num_prefix_tokens, self.places]
+            *first, patches = add_positions(backbone, patches).split(sizes, 1)
+        elif backbone.cls_token is not None:
+            first = [backbone.cls_token.expand(len(patches), -1, -1)]
+        pieces = patches.gather(1, places[:, :, None].expand(-1, -1, patches.shape[2]))
+        return torch.cat([*first, pieces], dim=1)

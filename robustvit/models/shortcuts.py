@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.optimization import fuse
 
 from robustvit.models.ensemble import MeanLogits
-from robustvit.models.timm_internals import blocks_for_all_tokens, features_of_patches
+from robustvit.models.timm_internals import blocks_for_all_tokens, each_through, embedded, leaving
 
 Function = Callable[[Tensor], Tensor]
 LIBRARY_PACKAGES = (
@@ -36,8 +36,8 @@ class VitShortcut:
     whole_blocks: Sequence[Function]
 
     def __call__(self, x: Tensor) -> Tensor:
-        found = features_of_patches(self.vit, self.vit.patch_embed(x), self.whole_blocks)
-        return self.vit.forward_head(found)
+        (tokens,) = each_through(self.whole_blocks, [embedded(self.vit, x)])
+        return self.vit.forward_head(leaving(self.vit, tokens))
 
 
 @dataclass(frozen=True)

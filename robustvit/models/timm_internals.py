@@ -1,16 +1,20 @@
 """The parts of timm's ViT that are computed here by hand, from its private methods and weights.
 
 They give the attention, which timm's fused kernel never shows, and a cheaper last block. When a new
-timm changes its ViT, this file, `damped_vit.py` and `backends/vit_blocks.py` are the ones to check.
+timm changes its ViT, this file, `damped_vit.py` and `backends/vit_*.py` are the ones to check.
 """
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 from timm.layers import Attention
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
+
+# Takes some blocks and several batches of tokens, and gives each batch after those blocks.
+BlockRunner = Callable[[Sequence[Any], Sequence[Tensor]], list[Tensor]]
 
 
 def has_patch_attention(network: Any, patch: tuple[int, int]) -> bool:
@@ -24,14 +28,14 @@ def has_patch_attention(network: Any, patch: tuple[int, int]) -> bool:
 def has_class_attention(network: Any) -> bool:
     return (
         isinstance(network, VisionTransformer)
-        and network.cls_token is not None
+        and (network.cls_token is not None or network.global_pool == "avg")
         and type(getattr(network.blocks[-1], "attn", None)) is Attention
     )
 
 
 def embedded(vit: Any, x: Tensor) -> Tensor:
     """The tokens that enter the first block."""
-    return vit.norm_pre(vit._pos_embed(vit.patch_embed(x)))
+    return entering(vit, vit.patch_embed(x))
 
 
 def _queries_and_keys(block: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,14 +54,18 @@ def attention_map(block: Any, tokens: Tensor) -> Tensor:
 def class_attention(vit: Any, x: Tensor, joined: bool) -> Tensor:
     """Images × heads × rows × columns: what the class token pays each patch in the last block.
 
+    A ViT that averages its tokens instead shows the mean of what they pay.
     Joined heads are one wide head, so their logits add up before the one softmax.
     """
     tokens = vit.blocks[:-1](embedded(vit, x))
     query, key = _queries_and_keys(vit.blocks[-1], tokens)
-    logits = (query[:, :, :1] @ key.mT)[:, :, 0] * vit.blocks[-1].attn.scale
+    logits = (
+        (query if vit.cls_token is None else query[:, :, :1]) @ key.mT * vit.blocks[-1].attn.scale
+    )
     if joined:
         logits = logits.sum(1, keepdim=True) / logits.shape[1] ** 0.5
-    return logits.softmax(2)[:, :, vit.num_prefix_tokens :].unflatten(2, vit.patch_embed.grid_size)
+    paid = logits.softmax(3).mean(2)
+    return paid[:, :, vit.num_prefix_tokens :].unflatten(2, vit.patch_embed.grid_size)
 
 
 def logits_and_attention(vit: Any, x: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -89,19 +97,25 @@ def blocks_for_all_tokens(vit: Any) -> list[Any]:
     return list(vit.blocks)[: -1 if _reads_class_token_only(vit) else None]
 
 
-def features(network: Any, x: Tensor) -> Tensor:
+def each_through(blocks: Sequence[Any], flows: Sequence[Tensor]) -> list[Tensor]:
+    return [reduce(lambda tokens, block: block(tokens), blocks, flow) for flow in flows]
+
+
+def features(network: Any, x: Tensor, run: BlockRunner = each_through) -> Tensor:
     """As much of timm's `forward_features` as `forward_head` reads."""
-    if type(network) is VisionTransformer:
-        return features_of_patches(network, network.patch_embed(x))
-    return network.forward_features(x)
+    if type(network) is not VisionTransformer:
+        return network.forward_features(x)
+    (tokens,) = run(blocks_for_all_tokens(network), [entering(network, network.patch_embed(x))])
+    return leaving(network, tokens)
 
 
-def features_of_patches(
-    vit: Any, patches: Tensor, whole_blocks: Sequence[Callable[[Tensor], Tensor]] | None = None
-) -> Tensor:
-    tokens = vit.norm_pre(vit.patch_drop(vit._pos_embed(patches)))
-    for block in blocks_for_all_tokens(vit) if whole_blocks is None else whole_blocks:
-        tokens = block(tokens)
+def entering(vit: Any, patches: Tensor) -> Tensor:
+    """The tokens for the first block, from embedded patches."""
+    return vit.norm_pre(vit.patch_drop(vit._pos_embed(patches)))
+
+
+def leaving(vit: Any, tokens: Tensor) -> Tensor:
+    """The features for the head, from the tokens after `blocks_for_all_tokens`."""
     if _reads_class_token_only(vit):
         tokens = _class_token_through(vit.blocks[-1], tokens)
     return vit.norm(tokens)

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from string import ascii_lowercase
 
+import numpy as np
+
 from robustvit.analysis.audit.checks import MEANINGS
 from robustvit.analysis.conclusions import Conclusions
 from robustvit.analysis.statistics import Estimate, interval, mean_with_interval, median
@@ -64,6 +66,26 @@ def entry(summary: Summary, target: str, cell_id: str) -> Entry:
     share = float(shown.mean())
     low, high = interval(round(share * result.n), result.n)
     return Entry(f"{100 * share:.1f}", f"{low:.1f}–{high:.1f}", (100 * share, low, high))
+
+
+def over_seeds(summary: Summary, targets: list[str], cell_id: str) -> Entry:
+    """One target's own entry, or the mean and the standard deviation of several."""
+    entries = [entry(summary, target, cell_id) for target in targets]
+    values = [each.estimate[0] for each in entries if each.estimate]
+    if len(entries) == 1 or len(values) < len(entries):
+        return next((each for each in entries if not each.estimate), entries[0])
+    if not np.isfinite(values).all():
+        return MISSING
+    mean, spread, cell = (
+        float(np.mean(values)),
+        float(np.std(values, ddof=1)),
+        summary.cells[cell_id],
+    )
+    texts = [
+        distance_text(value, str(cell["norm"])) if cell["figure"] == "distance" else f"{value:.1f}"
+        for value in (mean, spread)
+    ]
+    return Entry(texts[0], "", (mean, mean - spread, mean + spread), spread=texts[1])
 
 
 def full_text(summary: Summary, target: str, cell_id: str) -> str:

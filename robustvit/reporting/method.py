@@ -11,9 +11,12 @@ from robustvit.runs.manifest import ROLES, CellRecord, is_attack
 from robustvit.threats.budgets import DISTANCE_KEYS, budget_text
 
 
-def caption(summary: Summary, with_differences: bool = True) -> str:
+def caption(summary: Summary, with_differences: bool = True, shows_groups: bool = False) -> str:
     what = "Accuracy" if summary.labelled else "Agreement with each target's own clean predictions"
-    text = f"{what} in percent on n = {summary.n} images, with its 95% Wilson interval."
+    spread = "with its 95% Wilson interval"
+    if shows_groups and summary.manifest["groups"]:
+        spread = "as the mean ± the standard deviation over seeds"
+    text = f"{what} in percent on n = {summary.n} images, {spread}."
     if any(target["kept"] for target in summary.manifest["targets"].values()):
         text += " Logits are restricted to the classes of the data."
     if any(cell["figure"] == "distance" for cell in summary.cells.values()):

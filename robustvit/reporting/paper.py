@@ -3,17 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from robustvit.analysis.comparison import is_comparable
 from robustvit.analysis.conclusions import Conclusions
 from robustvit.errors import RobustvitError, some_of, suggestion
 from robustvit.reporting.corruptions import about_mce
-from robustvit.reporting.entries import MISSING, Entry, Footnotes, entry
+from robustvit.reporting.entries import Entry, Footnotes, over_seeds
 from robustvit.reporting.headings import Heading, headings
 from robustvit.runs.manifest import is_attack
 from robustvit.threats.base import DEFAULT_NORM, THREATS
-from robustvit.threats.budgets import distance_text, is_unbounded
+from robustvit.threats.budgets import is_unbounded
 from robustvit.utils.patterns import matching
 
 
@@ -85,7 +83,7 @@ def _entries(
 ) -> list[Entry]:
     summary, entries = conclusions.summary, []
     for targets in sides:
-        found = _over_seeds(conclusions, targets, cell)
+        found = over_seeds(summary, targets, cell)
         marks = sorted({mark for target in targets for mark in footnotes.marks(target, cell)})
         entries.append(
             replace(found, interval=found.interval if intervals else "", marks=(*marks,))
@@ -106,27 +104,6 @@ def _entries(
     if not is_fair or any(conclusions.is_doubted(target, cell) for target in leaders):
         return entries
     return [replace(each, is_best=leads) for each, leads in zip(entries, is_top, strict=True)]
-
-
-def _over_seeds(conclusions: Conclusions, targets: list[str], cell_id: str) -> Entry:
-    """One target's own entry, or the mean and the standard deviation of several."""
-    summary = conclusions.summary
-    entries = [entry(summary, target, cell_id) for target in targets]
-    values = [each.estimate[0] for each in entries if each.estimate]
-    if len(entries) == 1 or len(values) < len(entries):
-        return next((each for each in entries if not each.estimate), entries[0])
-    if not np.isfinite(values).all():
-        return MISSING
-    mean, spread, cell = (
-        float(np.mean(values)),
-        float(np.std(values, ddof=1)),
-        summary.cells[cell_id],
-    )
-    texts = [
-        distance_text(value, str(cell["norm"])) if cell["figure"] == "distance" else f"{value:.1f}"
-        for value in (mean, spread)
-    ]
-    return Entry(texts[0], "", (mean, mean - spread, mean + spread), spread=texts[1])
 
 
 def _caption(

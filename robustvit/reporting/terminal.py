@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from robustvit.analysis.conclusions import Conclusions
-from robustvit.reporting.entries import Footnotes, full_text
+from robustvit.reporting.entries import Footnotes, full_text, over_seeds
 from robustvit.reporting.method import about_top1, caption, general_cautions
 from robustvit.reporting.tables import Table, difference, one_line
 from robustvit.reporting.verdict import verdict
@@ -122,24 +122,25 @@ def print_notes(notes: Iterable[str]) -> None:
 
 
 def summary_text(conclusions: Conclusions, width: int) -> str:
-    """Cells down and targets across, then the footnotes, the verdict and the notes."""
+    """Cells down and targets or groups across, then the footnotes, verdict and notes."""
     summary, footnotes = conclusions.summary, Footnotes(conclusions, advises=True)
 
-    def marked(target: str, cell: str) -> str:
-        marks = ",".join(footnotes.marks(target, cell))
-        return (f"[{marks}] " if marks else "") + full_text(summary, target, cell)
+    def marked(targets: list[str], cell: str) -> str:
+        marks = ",".join(sorted({mark for t in targets for mark in footnotes.marks(t, cell)}))
+        text = full_text(summary, targets[0], cell)
+        if len(targets) > 1:
+            text = str(over_seeds(summary, targets, cell))
+        return (f"[{marks}] " if marks else "") + text
 
-    header = ["Cell", *conclusions.targets]
-    rows = [
-        [cell, *(marked(t, cell) for t in conclusions.targets)] for cell in summary.leading_cells
-    ]
+    header, sides = ["Cell", *conclusions.sides], conclusions.sides.values()
+    rows = [[cell, *(marked(side, cell) for side in sides)] for cell in summary.leading_cells]
     # More differences than one would crowd the figures out. The report has them all.
     if has_difference := len(conclusions.sides) == 2:
         first, second = conclusions.sides
-        header.append("difference" if len(conclusions.targets) == 2 else f"{second} − {first}")
+        header.append("difference")
         for row in rows:
             row.append(difference(conclusions, second, first, row[0]))
-    title = f"{caption(summary, has_difference)} {about_top1(summary)}".rstrip()
+    title = f"{caption(summary, has_difference, shows_groups=True)} {about_top1(summary)}".rstrip()
     lines = [table_text(Table(title, header, rows), width)]
     if notes := footnotes.by_letter():
         lines += [*(wrapped(f"[{mark}] {text}", width, "    ") for mark, text in notes.items()), ""]

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from robustvit.analysis.audit.checks import MEANINGS
-from robustvit.analysis.comparison import Comparison
+from robustvit.analysis.comparison import Comparison, figure_of
 from robustvit.analysis.conclusions import Conclusions
 from robustvit.analysis.corruptions import MEAN
 from robustvit.analysis.summary import Result
@@ -14,6 +14,8 @@ from robustvit.threats.budgets import distance_text
 
 # More targets than this are summed up together.
 MAX_DESCRIBED = 2
+# In percent.
+FLOOR = 1
 Headings = dict[str, Heading]
 
 
@@ -26,6 +28,7 @@ def verdict(conclusions: Conclusions) -> list[str]:
     if conclusions.comparisons:
         is_pair = len(conclusions.sides) == 2
         lines.append(_about_the_pair(conclusions, named) if is_pair else _about_pairs(conclusions))
+        lines += _about_the_floor(conclusions)
     # Without attacks, the audit has little to check.
     has_attacks = any(map(is_attack, summary.cells.values()))
     return lines + ([_about_the_audit(conclusions)] if has_attacks or conclusions.flags else [])
@@ -165,6 +168,23 @@ def _about_the_pair(conclusions: Conclusions, named: Headings) -> str:
         return f"There is no verdict between {target} and {baseline}; comparisons.csv says why."
     unclear = f"{target} and {baseline} are not distinguishable {_size(conclusions)}."
     return unclear + _without_verdict(rows)
+
+
+def _about_the_floor(conclusions: Conclusions) -> list[str]:
+    """A tie at the floor is no evidence that two methods are alike."""
+    summary = conclusions.summary
+    cells = {row.cell for row in conclusions.comparisons if row.over == "seeds"} - {CLEAN}
+    targets = [target for side in conclusions.sides.values() for target in side]
+    accuracies = (
+        cell for cell in cells if summary.cells[cell]["figure"] not in ("distance", "error")
+    )
+    count = sum(all(figure_of(summary, t, cell) < FLOOR for t in targets) for cell in accuracies)
+    where = f"In {count} of the {len(cells)} figures of robustness"
+    return (
+        [f"{where}, every model is below {FLOOR}%, which leaves no room to differ."]
+        if count
+        else []
+    )
 
 
 def _about_pairs(conclusions: Conclusions) -> str:

@@ -17,7 +17,7 @@ from robustvit.models.weights import load_weights
 from robustvit.segmentation.annotated import AnnotatedImages, open_annotated
 from robustvit.segmentation.crops import Crops
 from robustvit.segmentation.objective import Segmentation
-from robustvit.training.fit import TrainingSetup, fit
+from robustvit.training.fit import TrainingRun, TrainingSetup, fit
 from robustvit.training.initial_model import InitialModel, check_patches_fit
 from robustvit.training.pretrained import open_pretrained, pretrained_name, with_resized_positions
 from robustvit.training.splits import TrainingData, with_held_out
@@ -82,7 +82,7 @@ def train_segmenter(
             recipe, initial, Segmentation(initial, chosen), known, lambda: crops, True
         )
 
-    checkpoint = fit(set_up, Path(out), options)
+    checkpoint = fit(TrainingRun(set_up, Path(out), options))
     if overfit:
         log.info("Those are its training images: this checks the code, and is no benchmark.")
     return checkpoint

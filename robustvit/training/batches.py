@@ -39,8 +39,8 @@ class Batches(BatchLoader):
         super().__init__(images, shape, recipe, seed)
         self.settings = recipe.augmentation
         self.labels, self.classes = labels_for(images, classes), max(len(classes), 1)
-        if self.settings.augment != "crop" and len(images) * shape.values <= MAX_CACHED_VALUES:
-            self.cached = load_pixels(images, np.arange(len(images)), shape)
+        is_small = len(images) * shape.values <= MAX_CACHED_VALUES
+        self.fits_in_memory = is_small and self.settings.augment != "crop"
         self.mean, self.std = (torch.tensor(v).view(-1, 1, 1) for v in (shape.mean, shape.std))
         try:
             self.transform = create_transform(
@@ -75,8 +75,8 @@ class Batches(BatchLoader):
             x = torch.stack(list(map(self._cropped, pictures, key.tolist())))
             rows = np.array(readable)
         else:
-            x = self._shifted(rows, key)
-        label, smoothing = torch.from_numpy(self.labels[rows]), recipe.loss.smoothing
+            x = self._shifted(rows, key, step // self.steps_per_epoch)
+        label, smoothing = torch.from_numpy(self.labels[rows]).to(x.device), recipe.loss.smoothing
         if not any(alphas := (self.settings.mixup, self.settings.cutmix)):
             return Batch(x, label, mixup_target(label, self.classes, 1.0, smoothing), key)
         np.random.seed(key_of(self.seed, step, "mix", half) % 2**32)
@@ -105,16 +105,19 @@ class Batches(BatchLoader):
         normalized = self.transform(picture.convert("L" if self.shape.channels == 1 else "RGB"))
         return normalized * self.std + self.mean  # erasing draws its noise in normalised units
 
-    def _shifted(self, rows: np.ndarray, key: Tensor) -> Tensor:
-        """Whole-batch flips, and shifts of up to an eighth of the side."""
+    def _shifted(self, rows: np.ndarray, key: Tensor, epoch: int) -> Tensor:
+        """Whole-batch flips, and shifts of up to `max_shift` of the side."""
         x = load_pixels(self.images, rows, self.shape) if self.cached is None else self.cached[rows]
-        down, across, mirror = uniform(key, torch.full_like(key, 1 << 20), 3).T
+        down, across, mirror = uniform(key, torch.full_like(key, 1 << 20), 3).to(x.device).T
+        if self.settings.alternate_flips:  # each image once each way in any two epochs in a row
+            turns = [key_of(self.seed, row) + epoch for row in rows.tolist()]
+            mirror = torch.tensor([turn % 2 for turn in turns], device=x.device)
         if self.settings.flip:
             x = torch.where(mirror[:, None, None, None] < 0.5, x.flip(3), x)
         if self.settings.augment == "none":
             return x
         height, width = self.shape.size
-        reach = min(height, width) // 8
+        reach = int(min(height, width) * self.settings.max_shift)
         windows = F.pad(x, [reach] * 4, mode="reflect").unfold(2, height, 1).unfold(3, width, 1)
         top, left = ((draw * (2 * reach + 1)).long() for draw in (down, across))
-        return windows[torch.arange(len(x)), :, top, left]
+        return windows[torch.arange(len(x), device=x.device), :, top, left]

@@ -15,7 +15,7 @@ CPU_MICRO_BATCH_PIXELS, GPU_MICRO_BATCH_PIXELS = 16 * 224 * 224, 128 * 224 * 224
 MAX_MICRO_BATCH, MAX_WORKERS = 512, 16
 MIN_PIXELS_FOR_COMPILING = 1_000_000 * 224 * 224
 # On a CPU, a smaller model's time goes on moving data, which rounding adds to.
-MIN_PARAMETERS_FOR_TUNING = 1_000_000
+MIN_PARAMETERS_FOR_TUNING = 400_000
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ def choose_compute(
     if compile is None:
         compile = on_gpu and batches.steps * batches.size * pixels >= MIN_PIXELS_FOR_COMPILING
     if workers is None:
-        workers = min(usable_cores() - 1, MAX_WORKERS) if on_gpu and batches.cached is None else 0
+        workers = (
+            min(usable_cores() - 1, MAX_WORKERS) if on_gpu and not batches.fits_in_memory else 0
+        )
     is_large = on_gpu or parameters >= MIN_PARAMETERS_FOR_TUNING
     kind = tuned_backend(device, compile) if is_large or precision == "bf16" else Backend
     is_exact = precision == "fp32"

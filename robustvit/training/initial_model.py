@@ -5,21 +5,27 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from timm.layers import build_sincos2d_pos_embed
 from torch import nn
 
 from robustvit.config.named_models import timm_name
 from robustvit.config.options import ModelSettings
 from robustvit.config.preprocessing import Preprocessing
-from robustvit.config.recipe import ModelRecipe, Needs, Recipe
+from robustvit.config.recipe import ModelRecipe, Recipe
 from robustvit.errors import RobustvitError, some_of
 from robustvit.models.architectures import SMALL_NETWORKS, Architecture, timm_preprocessing
 from robustvit.models.checkpoint import Checkpoint
 from robustvit.models.classifier import Classifier
 from robustvit.models.nested import NestedPair
 from robustvit.models.weights import Weights
-from robustvit.training.pretrained import inherit, open_pretrained, pretrained_name
+from robustvit.training.new_weights import mimetic, set_sincos_positions, xavier
+from robustvit.training.pretrained import (
+    inherit,
+    open_pretrained,
+    pretrained_name,
+    with_other_patches,
+)
+
+SIZE_FIELDS = ("embed_dim", "depth", "num_heads", "mlp_ratio")
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ def initial_model(
         if len(starts) > 1:
             raise RobustvitError("only co-teaching takes two --init checkpoints")
         if recipe.model.pretrained and not starts:
-            starts = [open_pretrained(pretrained_name(recipe.model.arch), {})]
+            starts = [_published(recipe.model, shape)]
         return _single(recipe, classes, shape, starts[0] if starts else None)
     if len(starts) != 2:
         raise RobustvitError("co-teaching starts from two trained models; give --init twice")
@@ -87,6 +93,8 @@ def _single(
         inherit(network, classes, pretrained)
     elif recipe.model.weight_init == "xavier":
         xavier(network)
+    elif recipe.model.weight_init == "mimetic" and architecture.family == "vit":
+        mimetic(network)
     if recipe.model.positions == "sincos" and architecture.family == "vit":
         _freeze_positions(network, pretrained)
     model = Classifier(network, preprocessing, classes)
@@ -103,37 +111,48 @@ def check_patches_fit(vit: Any, preprocessing: Preprocessing) -> None:
 
 def _fresh(recipe: ModelRecipe, shape: tuple[int, ...]) -> tuple[Architecture, Preprocessing]:
     architecture = Architecture(timm_name(recipe.arch))
-    is_own = architecture.name in SMALL_NETWORKS
-    if recipe.grid is None and not is_own:
+    if recipe.grid is None and architecture.name not in SMALL_NETWORKS:
         preprocessing, options = timm_preprocessing(architecture.name), dict[str, Any]()
-    else:  # the images keep their own size, to the nearest that the grid divides
-        grid = recipe.grid or 4
-        sides = shape[1:] if recipe.input_size is None else (recipe.input_size,) * 2
-        patch = tuple(max(round(side / grid), 1) for side in sides)
-        size = tuple(side * grid for side in patch) if architecture.family == "vit" else sides
-        if recipe.input_size and size != sides:
-            raise RobustvitError(f"input_size {recipe.input_size} is not a multiple of grid {grid}")
+    else:
+        size, options = _own_size(architecture, recipe, shape)
         preprocessing = Preprocessing(size, shape[0], crop_pct=1.0, mean=(0.5,), std=(0.25,))
-        options = {"in_chans": shape[0]}
-        if architecture.family == "vit":
-            options["patch_size"] = patch
     if architecture.name == "small-vit":
-        options |= {k: getattr(recipe, k) for k in Needs.NEW_SMALL_VIT.fields if getattr(recipe, k)}
+        options |= {key: getattr(recipe, key) for key in SIZE_FIELDS if getattr(recipe, key)}
+        if recipe.pooling == "average":
+            options |= {"class_token": False, "global_pool": "avg"}
     if architecture.name == "small-resnet":
         options["width"] = max(shape[1] // 2, 8)
     return replace(architecture, options=options), preprocessing
 
 
-def xavier(network: nn.Module) -> None:
-    """As the Jigsaw-ViT authors start their noisy-label model and its jigsaw head."""
-    for name, part in network.named_modules():
-        if isinstance(part, nn.Linear) or name == "patch_embed.proj":
-            weight: Any = part.weight
-            nn.init.xavier_uniform_(weight.view(len(weight), -1))
-        if isinstance(part, nn.Linear) and part.bias is not None:
-            nn.init.zeros_(part.bias)
-    if (class_token := getattr(network, "cls_token", None)) is not None:
-        nn.init.normal_(class_token, std=0.02)
+def _own_size(
+    architecture: Architecture, recipe: ModelRecipe, shape: tuple[int, ...]
+) -> tuple[tuple[int, ...], dict[str, Any]]:
+    """The images' size, or the nearest one that has whole patches, and the options for it."""
+    sides = shape[1:] if recipe.input_size is None else (recipe.input_size,) * 2
+    if architecture.family != "vit":
+        return sides, {"in_chans": shape[0]}
+    grid = recipe.grid or 4
+    patch = tuple(max(round(side / grid), 1) for side in sides)
+    size = tuple(
+        side if side % step == 0 else step * grid for side, step in zip(sides, patch, strict=True)
+    )
+    if recipe.input_size and recipe.input_size % grid:
+        raise RobustvitError(f"input_size {recipe.input_size} is not a multiple of grid {grid}")
+    return size, {"in_chans": shape[0], "patch_size": patch}
+
+
+def _published(recipe: ModelRecipe, shape: tuple[int, ...]) -> Checkpoint:
+    """With a `grid`, a ViT takes the images at their own size, so budgets are in their pixels."""
+    name = pretrained_name(recipe.arch)
+    try:
+        pretrained = open_pretrained(name, {})
+    except RobustvitError as error:
+        advice = "--recipe small-images needs no download"
+        raise RobustvitError(f"{str(error).rstrip('. ')}; {advice}") from error
+    if recipe.grid is None or pretrained.architecture.family != "vit":
+        return pretrained
+    return with_other_patches(pretrained, *_own_size(pretrained.architecture, recipe, shape))
 
 
 def _freeze_positions(vit: Any, pretrained: Checkpoint | None) -> None:
@@ -142,10 +161,6 @@ def _freeze_positions(vit: Any, pretrained: Checkpoint | None) -> None:
         pretrained.classes or pretrained.recipe.get("jigsaw_positions")
     )
     if not has_used_positions:
-        if vit.embed_dim % 4:
-            raise RobustvitError("sincos positions need an embed_dim that is a multiple of 4")
-        table = build_sincos2d_pos_embed(list(vit.patch_embed.grid_size), dim=vit.embed_dim)
-        with torch.no_grad():
-            vit.pos_embed.zero_()[0, -len(table) :] = table
+        set_sincos_positions(vit)
     were_learnt = has_used_positions and vit.pos_embed[0, 0].any()  # the table's class row is 0
     vit.pos_embed.requires_grad_(bool(were_learnt))

@@ -23,6 +23,7 @@ from robustvit.attacks.randomness import key_of
 from robustvit.config.preprocessing import Preprocessing
 from robustvit.config.recipe import Recipe
 from robustvit.data.image_set import ImageSet
+from robustvit.data.stream import load_pixels
 from robustvit.errors import RobustvitError
 
 SHARED_MEMORY, SPARE_SHARED_BYTES = Path("/dev/shm"), 32 << 20
@@ -87,8 +88,9 @@ def _epoch_order(seed: int, epoch: int, count: int, repeats: int) -> np.ndarray:
 class BatchLoader(Dataset, ABC):
     """Item `(step, units)` is one micro-batch. A unit is the images that are mixed together."""
 
-    # Every image, decoded once, if they are small enough.
+    # Every image, decoded once, after `load_into_memory` has found that they fit.
     cached: Tensor | None = None
+    fits_in_memory = False
 
     def __init__(self, images: ImageSet, shape: Preprocessing, recipe: Recipe, seed: int) -> None:
         self.images, self.shape, self.recipe, self.seed = images, shape, recipe, seed
@@ -97,9 +99,18 @@ class BatchLoader(Dataset, ABC):
             raise RobustvitError(f"{images.source} has too few images to train on")
         self.size = self.units * recipe.batch_multiple
         self.steps_per_epoch = len(images) // self.size
-        self.steps = (
-            recipe.optimization.steps or (recipe.optimization.epochs or 0) * self.steps_per_epoch
-        )
+        settings = recipe.optimization
+        stated = settings.steps or (settings.epochs or 0) * self.steps_per_epoch
+        self.steps = max(stated, settings.min_steps or 0)
+        # A run that `min_steps` lengthens is not validated more often for that.
+        self.validate_every = settings.validate_every or self.steps_per_epoch * self.steps // stated
+
+    def load_into_memory(self, device: torch.device) -> None:
+        """Keep every image on `device`, if they fit. `batch` then augments them there."""
+        if self.fits_in_memory and self.cached is None:
+            self.cached = load_pixels(self.images, np.arange(len(self.images)), self.shape).to(
+                device
+            )
 
     @abstractmethod
     def batch(self, step: int, units: np.ndarray) -> Batch: ...

@@ -25,6 +25,8 @@ from robustvit.utils.progress import progress_bar
 
 log = logging.getLogger(__name__)
 SAVE_SECONDS = 300
+# In points. Equal counts of right images can give means that differ by less.
+ROUNDING = 5e-5
 # Reading the loss makes the host wait for a GPU, so there it is checked once in this many images.
 IMAGES_BETWEEN_CHECKS = 4096
 
@@ -77,8 +79,7 @@ class Loop:
 
     def _validation_is_due(self) -> bool:
         step, rows = self.state["step"], self.state["history"]
-        every = self.trainer.recipe.optimization.validate_every or self.batches.steps_per_epoch
-        is_due = step % every == 0 or step == self.state["steps"]
+        is_due = step % self.batches.validate_every == 0 or step == self.state["steps"]
         is_done = bool(rows) and rows[-1]["step"] == step
         return is_due and not is_done and (step > 0 or self.objective.validates_first)
 
@@ -108,7 +109,8 @@ class Loop:
     def _validate(self) -> None:
         step, rows, ema = self.state["step"], self.state["history"], self.trainer.ema
         scored = (self.data.validation, self.ranks, self.compute.micro_batch)
-        measures = self.objective.score(*scored, ema.module if ema else None)
+        with self.compute.backend.training():  # the test figures alone need fp32
+            measures = self.objective.score(*scored, ema.module if ema else None)
         figures = {name: float(value) for name, value in self.objective.tune(measures).items()}
         if not all(map(math.isfinite, figures.values())):
             raise self._diverged()
@@ -122,14 +124,19 @@ class Loop:
         rows.append(row)
         self.sums = {}
         # A tie goes to the later model, which has seen more.
-        value = round(figures[self.objective.chosen_by], 4)
-        if self.state["best"] is None or value >= self.state["best"]["value"]:
-            self.state["best"] = {"step": step, "figure": self.objective.chosen_by, "value": value}
+        figure = self.objective.chosen_by
+        margin = 100 * self.trainer.recipe.optimization.tie_images / len(self.data.validation)
+        if figures[figure] >= max(each[f"val_{figure}"] for each in rows) - margin - ROUNDING:
+            self.state["best"] = {
+                "step": step,
+                "figure": figure,
+                "value": round(figures[figure], 4),
+            }
             self._keep_weights()
         log.info("%s", history.describe(row))
         if self.board:
-            for name, figure in row.items():
-                self.board.add_scalar(name, figure, step)
+            for name, value in row.items():
+                self.board.add_scalar(name, value, step)
             self.board.flush()
 
     def _keep_weights(self) -> None:

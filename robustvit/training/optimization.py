@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from timm.optim import Muon
 from timm.scheduler import CosineLRScheduler, PolyLRScheduler
 
 from robustvit.config.recipe import OptimizationRecipe
@@ -12,6 +13,7 @@ from robustvit.training.objectives.base import Objective
 MOMENTUM = 0.9
 CURVES: dict[str, Any] = {
     "cosine": CosineLRScheduler,
+    "linear": partial(PolyLRScheduler, power=1.0),
     "polynomial": partial(PolyLRScheduler, power=0.9),
 }
 
@@ -22,19 +24,36 @@ def make_optimizer(
     heads = [objective.branches, *(net.get_classifier() for net in objective.nets)]
     in_a_head = {id(weight) for head in heads for weight in head.parameters()}
     undecayed = {name for net in objective.nets for name in getattr(net, "no_weight_decay", set)()}
-    groups: dict[tuple[float, float], list[Any]] = {}
+    groups: dict[tuple[float, float, bool], list[Any]] = {}
     for name, weight in objective.named_parameters():
         exempt = weight.ndim <= 1 or any(name.endswith(f".{ending}") for ending in undecayed)
         decay = 0.0 if exempt and not recipe.decay_everything else recipe.weight_decay
         factor = recipe.head_rate_factor if id(weight) in in_a_head else 1.0
+        # Muon is for the hidden layers' matrices. AdamW takes the rest.
+        is_hidden = weight.ndim in (2, 4) and id(weight) not in in_a_head
         if weight.requires_grad:
-            groups.setdefault((decay, factor), []).append(weight)
+            groups.setdefault((decay, factor, is_hidden and recipe.optimizer == "muon"), []).append(
+                weight
+            )
     # timm's schedulers multiply each group's rate by its lr_scale.
-    parameters = [{"params": ws, "weight_decay": d, "lr_scale": f} for (d, f), ws in groups.items()]
+    parameters = [
+        {"params": weights, "weight_decay": decay, "lr_scale": factor, "use_fallback": not for_muon}
+        for (decay, factor, for_muon), weights in groups.items()
+    ]
     rate = recipe.learning_rate * _scale(recipe, batch)
     if recipe.optimizer == "sgd":
         return torch.optim.SGD(parameters, rate, momentum=MOMENTUM, nesterov=True)
-    return torch.optim.AdamW(parameters, rate, (recipe.betas[0], recipe.betas[1]), fused=True)
+    betas = (recipe.betas[0], recipe.betas[1])
+    if recipe.optimizer == "muon":  # scaled to the size of AdamW's steps, so one rate serves both
+        return Muon(
+            parameters,
+            rate,
+            momentum=betas[0],
+            nesterov=True,
+            betas=betas,
+            adjust_lr_fn="match_rms_adamw",
+        )
+    return torch.optim.AdamW(parameters, rate, betas, fused=True)
 
 
 def _scale(recipe: OptimizationRecipe, batch: int) -> float:

@@ -28,10 +28,12 @@ def own_checkpoint(out: Path, new: Checkpoint) -> Checkpoint:
     except RobustvitError:
         raise RobustvitError(f"{out} exists and is not this run's; choose another --out") from None
     before, now = (c.recipe | c.training.get("run", {}) for c in (old, new))
-    # A field that an older release lacked is None unless it is used.
-    before = {"noise": None} | before
     differing = [key for key in before if key != "description" and before[key] != now.get(key)]
     if differing or "run" not in old.training:
         what = some_of(differing) or "settings"
-        raise RobustvitError(f"{out} belongs to a run with other {what}; choose another --out")
+        can_go_on = "resume" in old.training and old.recipe.keys() >= set(differing)
+        advice = f", or finish that one with --recipe {out}" if can_go_on else ""
+        raise RobustvitError(
+            f"{out} belongs to a run with other {what}; choose another --out{advice}"
+        )
     return old

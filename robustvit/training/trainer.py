@@ -26,6 +26,7 @@ class Trainer:
         self, objective: Objective, ranks: Ranks, batches: BatchLoader, compute: ComputeSettings
     ) -> None:
         self.objective = objective.to(ranks.device).train()
+        objective.run_blocks = compute.backend.through_blocks
         self.recipe, self.ranks = objective.recipe, ranks
         self.batches, self.compute = batches, compute
         settings = self.recipe.optimization
@@ -49,9 +50,10 @@ class Trainer:
     def stream(self, steps: range) -> Generator[Batch, None, None]:
         whole = [np.arange(self.batches.units)]
         parts = whole if self.objective.prepares_whole_batch else self.parts
-        return self.batches.stream(
-            steps, parts, self.compute.workers, self.ranks.device.type == "cuda"
-        )
+        device, workers = self.ranks.device, self.compute.workers
+        self.batches.load_into_memory(torch.device("cpu") if workers else device)
+        is_on_host = bool(workers) or not self.batches.fits_in_memory
+        return self.batches.stream(steps, parts, workers, pin=device.type == "cuda" and is_on_host)
 
     def _pieces(
         self, step: int, stream: Iterator[Batch]

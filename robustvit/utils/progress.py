@@ -49,3 +49,15 @@ def progress_bar(total: float, shown: bool) -> Iterator[Advance]:
 
     with bar:
         yield advance
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Only warnings are logged inside. It is for a rehearsal of work that will report itself."""
+    logger = logging.getLogger("robustvit")
+    level = logger.level
+    logger.setLevel(max(logger.getEffectiveLevel(), logging.WARNING))
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -12,6 +12,9 @@ from scenes import write_scenes
 from toys import table
 
 import robustvit
+from robustvit.config.parsing import flat_values
+from robustvit.config.recipe import changed_recipe
+from robustvit.models.checkpoint import Checkpoint
 from robustvit.runs.manifest import read_manifest
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -33,6 +36,24 @@ def test_an_unfinished_checkpoint_in_format_1_resumes_to_the_same_weights():
         expected = {key: value for key, value in finished[part].items() if "qkv.bias" not in key}
         found = {key: getattr(resumed, part)[key] for key in expected}
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_a_run_whose_recipe_has_changed_since_is_finished_from_its_own(command):
+    shutil.copy(RELEASED / "unfinished-1.pt", "ckpt.pt")
+    assert "finish that one with --recipe ckpt.pt" in command("train")[2]
+    assert "Going on from step" in command("train --recipe ckpt.pt")[2]
+    finished = robustvit.load(RELEASED / "finished-1.pt").network.head.weight
+    torch.testing.assert_close(
+        robustvit.load("ckpt.pt").network.head.weight, finished, atol=1e-4, rtol=0
+    )
+
+
+def test_a_checkpoint_in_format_2_gains_the_later_recipe_fields():
+    path = RELEASED / "46777dc" / "a.pt"
+    stored = torch.load(path, weights_only=True)
+    recipe = Checkpoint.parse(stored, path).recipe
+    assert stored["format_version"] == 2 and recipe.items() > stored["recipe"].items()
+    assert recipe == flat_values(changed_recipe(stored["recipe"], {}))
 
 
 def test_a_run_folder_in_format_1_opens_whole(command):

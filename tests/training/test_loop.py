@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from timm.models.vision_transformer import VisionTransformer
 from toys import finish, read_checkpoint
 
 import robustvit
 from robustvit import RobustvitError
+from robustvit.training.objectives.supervised import Supervised
 
 TINY = {"learning_rate": 6e-3, "embed_dim": 32, "depth": 2, "device": "cpu"}
 
@@ -83,3 +85,28 @@ def test_another_run_never_overwrites_a_checkpoint_and_the_same_one_is_not_redon
             robustvit.train(**{"steps": 2} | TINY | change)
     robustvit.train(steps=2, **TINY)
     assert Path("ckpt.pt").stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize(("tie_images", "kept"), [(0, 1), (2, 2)])
+def test_a_later_model_is_kept_within_tie_images_of_the_best_one(monkeypatch, tie_images, kept):
+    right = iter([100, 98, 97])  # the last is near the one before, but not near the best
+
+    def tune(self, measures):
+        return measures | {"top1": torch.tensor(100 * next(right) / 144)}
+
+    monkeypatch.setattr(Supervised, "tune", tune)
+    run = robustvit.train(steps=3, validate_every=1, tie_images=tie_images, **TINY)
+    assert run.training["best"]["step"] == kept
+
+
+def test_the_small_image_recipe_learns_and_gives_a_plain_timm_vit():
+    small = {"grid": 4, "embed_dim": 32, "depth": 2, "flip": False, "batch_size": 64}
+    run = robustvit.train(recipe="small-images", jigsaw=True, epochs=8, **small)
+    assert run.training["test"]["top1"] > 85
+    vit = VisionTransformer(**run.architecture.options).eval()
+    vit.load_state_dict(run.model)
+    x = torch.rand(3, 1, 8, 8)
+    torch.testing.assert_close(robustvit.load("ckpt.pt")(x), vit((x - 0.5) / 0.25))
+    (view,) = robustvit.inspect_attention("ckpt.pt", limit=2, heads="apart")
+    assert view.maps.sum((2, 3)) == pytest.approx(1, abs=1e-5)  # there is no class token to pay
+    assert robustvit.inspect_puzzle("ckpt.pt", limit=20)

@@ -59,3 +59,23 @@ def test_imagenet_spares_small_weights_from_decay_and_noisy_labels_freezes_posit
     positions = objective.nets[0].pos_embed
     assert not positions.requires_grad and not positions[0, 0].any()
     assert torch.allclose(positions[0, 1:].square().sum(1), torch.tensor(6.0))  # sin² + cos² = 1
+
+
+def test_muon_steps_hidden_matrices_as_torchs_own_does_and_leaves_the_rest_to_adamw():
+    torch.manual_seed(0)
+    optimizer, recipe, objective = optimizer_for("small-images")
+    vit = objective.nets[0]
+    hidden, head = vit.blocks[0].mlp.fc1.weight, vit.head.weight
+    twin, before = hidden.detach().clone(), (hidden.detach().clone(), head.detach().clone())
+    hidden.grad = torch.randn_like(hidden)
+    twin.grad, head.grad = hidden.grad.clone(), torch.randn_like(head)
+    rate, decay = recipe.learning_rate, recipe.weight_decay
+    torch.optim.Muon([twin], rate, decay, adjust_lr_fn="match_rms_adamw").step()
+    optimizer.step()
+    assert torch.cosine_similarity(*((w - before[0]).flatten() for w in (hidden, twin)), 0) > 0.95
+    assert (hidden - before[0]).norm().item() == pytest.approx(
+        (twin - before[0]).norm().item(), rel=0.2
+    )
+    # Adam's first step has the same length for every weight.
+    moved = (head - before[1] * (1 - rate * decay)).abs()
+    assert moved.min().item() == pytest.approx(moved.max().item(), rel=0.01)

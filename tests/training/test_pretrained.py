@@ -1,6 +1,7 @@
 import pytest
 import timm
 import torch
+import torch.nn.functional as F
 from toys import read_checkpoint
 
 from robustvit import RobustvitError
@@ -47,3 +48,19 @@ def test_the_authors_weights_keep_both_heads_once_their_classes_are_named():
     start = initial_model(*arguments, {"arch": "deit-tiny", "classes": ["b", "a"]})
     assert torch.equal(start.model.network.nets[1].head.weight, network.head.weight.flip(0))
     assert torch.equal(start.jigsaw_heads[0]["4.weight"], head["4.weight"])
+
+
+@pytest.mark.parametrize("channels", [3, 1])
+def test_with_a_grid_each_patch_is_seen_as_if_it_were_enlarged(no_downloads, channels):
+    def network(name, **changes):
+        recipe = read_recipe(name, {"arch": "deit-tiny"} | changes)
+        return initial_model(recipe, ("a", "b"), (channels, 32, 32)).model.network.eval()
+
+    small, large = network("finetune-small"), network("finetune", input_size=128)
+    x = torch.rand(2, channels, 32, 32)
+    patches = x.expand(-1, 3, -1, -1).unfold(2, 4, 4).unfold(3, 4, 4)
+    enlarged = F.interpolate(patches.flatten(1, 3), 16, mode="bicubic", antialias=True)
+    image = enlarged.view(2, 3, 8, 8, 16, 16).transpose(3, 4).reshape(2, 3, 128, 128)
+    torch.testing.assert_close(
+        small.forward_features(x), large.forward_features(image), atol=1e-4, rtol=0
+    )

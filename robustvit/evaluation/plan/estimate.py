@@ -1,6 +1,7 @@
 """How long a run will take, from the time of a few passes."""
 
 import time
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -20,9 +21,35 @@ def repays_compiling(backlog: Backlog) -> bool:
     return backlog.targets[0].device.type == "cuda" and flops >= MIN_FLOPS_FOR_COMPILING
 
 
-def describe_plan(backlog: Backlog) -> list[str]:
-    """A line for each job, then the estimated time."""
-    seconds, lines, totals = cache(_seconds_per_pass), [], np.zeros(2)
+@dataclass(frozen=True)
+class Estimate:
+    """Times are pairs: if the models are undefended, and if no image is ever fooled."""
+
+    images: int
+    # One for each job.
+    lines: list[str]
+    on_targets: np.ndarray
+    # Crafting for transfer, which any number of targets share.
+    on_surrogates: np.ndarray
+    # Whether some are yet to be fitted, which the times leave out.
+    lacks_surrogates: bool
+
+    def seconds(self, copies: int = 1) -> np.ndarray:
+        """For that many times the targets."""
+        return copies * self.on_targets + self.on_surrogates
+
+    def __str__(self) -> str:
+        typical, longest = map(duration, self.seconds())
+        total = (
+            f"Estimated time: about {typical} if the models are undefended, "
+            f"and {longest} if no image is ever fooled."
+        )
+        return "\n".join([*self.lines, total])
+
+
+def estimate_time(backlog: Backlog, images: int, lacks_surrogates: bool) -> Estimate:
+    seconds, lines = cache(_seconds_per_pass), []
+    totals, shared = np.zeros((2, 2))
     for target in backlog.targets:
         count = backlog.clean(target).sum()
         lines.append(
@@ -35,14 +62,12 @@ def describe_plan(backlog: Backlog) -> list[str]:
         scoring = sum(seconds(target, True, False) for target in job.targets if job.is_transfer)
         passes = np.array([job.passes(typical=True), job.passes(typical=False)])
         each = [seconds(job.source, reduced, g) for g in (False, bool(passes[:, 1].any()))]
-        totals += (times := count * (passes @ each + scoring))
+        times = count * (passes @ each + scoring)
+        crafting = count * passes @ each * job.is_transfer
+        totals, shared = totals + times - crafting, shared + crafting
         names = ", ".join(target.name for target in job.targets)
         lines.append(f"{names}: {job.title}, {count} images, about {duration(times[0])}")
-    return [
-        *lines,
-        f"Estimated time: about {duration(totals[0])} if the models are undefended, "
-        f"and {duration(totals[1])} if no image is ever fooled.",
-    ]
+    return Estimate(images, lines, totals, shared, lacks_surrogates)
 
 
 def _seconds_per_pass(model: PreparedModel, reduced: bool, gradient: bool) -> float:

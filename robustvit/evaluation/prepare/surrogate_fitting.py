@@ -30,7 +30,9 @@ from robustvit.utils.files import cache_folder, digest
 log = logging.getLogger(__name__)
 # Not the default seed, so that a surrogate never starts from its target's first weights.
 SEED = 1009
-MIN_STEPS, EPOCHS = 600, 5
+# A pixel's shift or a mirror can change the class of an image with no more pixels to a side.
+MAX_TINY_SIDE = 16
+UNFITTED = "not fitted yet"
 IMAGES_PER_CLASS_FOR_A_HEAD = 100
 
 
@@ -47,7 +49,7 @@ def fit_surrogate(
     data = split_for_training(source)
     if backbone is None:
         data = data.checked(skip_unreadable)
-        recipe, settings = "small-images", _small_settings(name, target.classifier, data)
+        recipe, settings = _small_recipe(name, target.classifier, data)
         identity = digest(str(read_recipe(recipe, settings)), data.fingerprint)
     else:
         images = data.train.sample(IMAGES_PER_CLASS_FOR_A_HEAD * len(data.train.classes), seed=0)
@@ -62,7 +64,7 @@ def fit_surrogate(
 
     if options.output.dry_run and not path.exists():
         log.info("Surrogate %s will be fitted first; the estimate leaves that out.", name)
-        return untrained().model.variant(name=name, description="not fitted yet")
+        return untrained().model.variant(name=name, description=UNFITTED)
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".fitting")):  # the other ranks wait for the first
         if not path.exists():
@@ -91,14 +93,17 @@ def _training_source(target: Classifier, evaluated: DataSource) -> DataSource:
     )
 
 
-def _small_settings(name: str, target: Classifier, data: TrainingData) -> dict[str, Any]:
-    steps = max(MIN_STEPS, EPOCHS * len(data.train) // 128)
-    settings = {"arch": name, "steps": steps, "validate_every": steps // 3}
-    if max(target.preprocessing.size) <= 16:  # a pixel's shift or a mirror can change the class
-        settings |= {"augment": "none", "flip": False}
+def _small_recipe(name: str, target: Classifier, data: TrainingData) -> tuple[str, dict[str, Any]]:
+    """A recipe, and the changes that make it a short one for that network."""
+    settings: dict[str, Any] = {"arch": name}
+    if max(target.preprocessing.size) > MAX_TINY_SIDE:
+        recipe, steps = "small-images", max(300, 3 * len(data.train) // 256)
+    else:
+        recipe, steps = "digits", max(600, 5 * len(data.train) // 128)
+        settings |= {"batch_size": 128, "warmup_share": 0.05, "clip_gradient": 1, "mixup": 0}
         if name == "small-vit":
             settings |= {"embed_dim": 32, "depth": 2, "num_heads": 2, "learning_rate": 6e-3}
-    return settings
+    return recipe, settings | {"steps": steps, "validate_every": steps // 3}
 
 
 def _fit_head(initial: Any, images: ImageSet, device: torch.device, path: Path) -> None:

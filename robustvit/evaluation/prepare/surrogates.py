@@ -44,7 +44,8 @@ def choose_surrogates(
         return suite.cells((), options.attacks.only), []
     target = targets[0]
     knows_imagenet = is_imagenet(target.classes.all_names)
-    is_small = max(target.preprocessing.size) <= MAX_SMALL_IMAGE_SIDE and not knows_imagenet
+    is_pretrained = knows_imagenet or any(each.classifier.starts_pretrained for each in targets)
+    is_small = max(target.preprocessing.size) <= MAX_SMALL_IMAGE_SIDE and not is_pretrained
     defaults = [SMALL_SUBSTITUTES.get(n, n) if is_small else n for n in suite.settings.surrogates]
     if not (wanted := options.attacks.surrogates or defaults):
         raise RobustvitError(f"{suite.name} has transfer cells; name a model with --surrogate")

@@ -12,9 +12,10 @@ from robustvit.config.recipe import Recipe
 from robustvit.data.image_set import ImageSet
 from robustvit.models.jigsaw import JigsawBranch
 from robustvit.models.nested import NestedPair
-from robustvit.models.timm_internals import features
-from robustvit.training.initial_model import InitialModel, xavier
+from robustvit.models.timm_internals import BlockRunner, each_through, features
+from robustvit.training.initial_model import InitialModel
 from robustvit.training.loader import Batch
+from robustvit.training.new_weights import xavier
 from robustvit.training.ranks import Ranks
 
 # Means over a batch. Accuracies are in percent.
@@ -31,6 +32,8 @@ class Objective(nn.Module, ABC):
     def __init__(self, initial: InitialModel, recipe: Recipe) -> None:
         super().__init__()
         self.model, self.recipe = initial.model, recipe
+        # The trainer puts its back end's in this place.
+        self.run_blocks: BlockRunner = each_through
         network = initial.model.network
         self.nets: list[Any] = list(network.nets) if isinstance(network, NestedPair) else [network]
         self.branches: Any = nn.ModuleList()
@@ -75,10 +78,10 @@ class Objective(nn.Module, ABC):
         """Network `at`'s features for its classifier, and its jigsaw figures if it has a branch."""
         net, x = self.nets[at], self.model.normalize(x)
         if not self.branches:
-            return features(net, x), {}
+            return features(net, x, self.run_blocks), {}
         branch = self.branches[at]
         draws = uniform(key, torch.full_like(key, 1 << 21), branch.places)
-        found, placed, places = branch(net, x, draws, classify)
+        found, placed, places = branch(net, x, draws, classify, self.run_blocks)
         return found, {
             "jigsaw_loss": F.cross_entropy(placed.flatten(0, 1).float(), places.flatten()),
             "jigsaw_accuracy": percent(placed.argmax(2) == places),

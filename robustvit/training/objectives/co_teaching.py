@@ -35,7 +35,7 @@ class CoTeaching(ScoredByImage):
         halves = torch.arange(len(batch), device=batch.x.device).chunk(2)
         for net, rows in zip(self.nets, halves, strict=True):
             with torch.no_grad():
-                found = features(net, self.model.normalize(batch.x[rows]))
+                found = features(net, self.model.normalize(batch.x[rows]), self.run_blocks)
                 logits = nested_logits(net, found, self._kept).float()
             loss = F.cross_entropy(logits, batch.label[rows], reduction="none")
             trusted = max(int(len(rows) * (1 - self.recipe.loss.forget_rate)), 1)

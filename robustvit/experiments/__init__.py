@@ -1,0 +1,1 @@
+"""Train several models, and put them side by side."""
