@@ -39,7 +39,7 @@ from robustvit.cli.help import GroupedCommand
 @click.option("--out", metavar="DIR", help="The run folder.  [default: under reports/]")
 @click.option("--reuse", metavar="DIR", help="Take outcomes from a run that shares some images.")
 @click.option("--save-adversarial", metavar="DIR", help="Save the crafted images as PNG.")
-@click.option("--allow-chance", is_flag=True, help="Go on although clean accuracy is at chance.")
+@options.chance_option
 @click.option("--dry-run", is_flag=True, help="Print the plan and an estimate of the time.")
 def attack(fail_under: float | None, **settings: Any) -> None:
     """Measure accuracy under a suite of attacks."""

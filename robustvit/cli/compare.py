@@ -28,6 +28,7 @@ from robustvit.cli.train import as_keywords, jigsaw_options, training_options
 )
 @options.cell_options
 @options.surrogate_option
+@options.chance_option
 @click.option(
     "--limit", type=options.COUNT, help="Attack a seeded sample of this many test images."
 )

@@ -52,7 +52,7 @@ def inspect() -> None:
     help="For the picture and the maps.",
 )
 def attention(**settings: Any) -> None:
-    """Draw the class token's attention in the last block (the paper's Figure 2)."""
+    """Draw the last block's attention (the paper's Figure 2)."""
     from robustvit.inspection.attention import inspect_attention
 
     inspect_attention(**settings)

@@ -56,6 +56,9 @@ cell_options = together(
     click.option("--only", multiple=True, metavar="GLOB,...", help="Cells to run, such as 'pgd*'."),
     click.option("--eps", multiple=True, metavar="8/255", help="Replaces the budgets. Repeatable."),
 )
+chance_option = click.option(
+    "--allow-chance", is_flag=True, help="Go on although clean accuracy is at chance."
+)
 data_option = click.option(
     "--data",
     metavar="PATH|NAME",

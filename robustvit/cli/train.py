@@ -38,7 +38,7 @@ training_options = options.together(
     click.option(
         "--recipe",
         metavar="NAME|FILE",
-        help="The settings, or a checkpoint to repeat.  [default: one that fits the data]",
+        help="The settings, also from a checkpoint.  [default: one that fits the data]",
     ),
     click.option(
         "--arch", metavar="NAME", help="The architecture: deit-tiny, small-vit, or any timm name."

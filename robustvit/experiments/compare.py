@@ -11,11 +11,14 @@ import torch
 
 from robustvit.config.fields import Count, as_list
 from robustvit.config.parsing import convert
+from robustvit.errors import RobustvitError
 from robustvit.evaluation.evaluate import Suites, estimate, evaluate
 from robustvit.evaluation.plan.cells import read_suites
+from robustvit.evaluation.plan.estimate import Estimate
 from robustvit.experiments.series import classifier_planner, train_all, training_cost
 from robustvit.models.specs import ModelSpec
 from robustvit.reporting.results import Results
+from robustvit.runs.manifest import MANIFEST_FILE, read_manifest
 from robustvit.training.cost import steps_and_flops
 from robustvit.training.fit import TrainingRun, first_checkpoint, set_up
 from robustvit.training.planner import Planner
@@ -38,6 +41,7 @@ def compare(
     eps: str | float | Sequence[str | float] = (),
     only: str | Sequence[str] = (),
     surrogates: ModelSpec | Sequence[ModelSpec] = (),
+    allow_chance: bool = False,
     dry_run: bool = False,
     **keywords: Any,
 ) -> Results | None:
@@ -50,7 +54,7 @@ def compare(
         seeds: How many pairs to train. Their seeds count up from `seed`.
         match: Give both models the same "steps", or the plain one more, to the same "compute".
         out: The folder for the checkpoints and the report.
-        suite, limit, eps, only, surrogates: As for `evaluate`.
+        suite, limit, eps, only, surrogates, allow_chance: As for `evaluate`.
         dry_run: Print the cost, and return None.
         keywords: Those of `train`, such as `eta` or `epochs`.
 
@@ -62,27 +66,31 @@ def compare(
     read_suites(suite)  # a misspelt name must not wait for the data
     planner, folder = classifier_planner(data, **keywords), Path(out).expanduser()
     options = planner.options
+    if folder.is_file():
+        raise RobustvitError(f"--out {folder} is a file, not a folder")
+    if keywords.get("eta") == 0:
+        raise RobustvitError("with --eta 0 the jigsaw model would be the plain one")
     arms, matched = _matched_arms(planner, match, folder)
-    runs = [
-        planner.plan(folder / f"{name}-seed{seed}.pt", changes, seed)
-        for seed in range(options.seed, options.seed + seeds)
-        for name, changes in arms.items()
-    ]
+    numbers = range(options.seed, options.seed + seeds)
+    files = {(seed, arm): f"{arm}-seed{seed}.pt" for seed in numbers for arm in arms}
+    runs = [planner.plan(folder / name, arms[arm], seed) for (seed, arm), name in files.items()]
     attacks: dict[str, Any] = {"suite": suite, "limit": limit, "eps": eps, "only": only}
     attacks |= {"surrogates": surrogates, "seed": options.seed, "device": options.device}
     attacks["skip_unreadable"] = keywords.get("skip_unreadable", False)
     if planner.source.record() is None:  # no checkpoint can say where images in memory are
         attacks["data"] = planner.data.test
 
-    for sentence in (matched, training_cost(runs), _attack_cost(runs, attacks)):
+    training, rehearsal = training_cost(runs), _rehearsed(runs[0], attacks)
+    report = _run_folder(folder, set(files.values()), rehearsal.images, options.seed)
+    for sentence in (matched, training, _attack_cost(rehearsal, len(runs), report)):
         print(sentence) if dry_run else log.info("%s", sentence)
     if dry_run:
         return None
     train_all(runs)
-    members = {name: [r.out.name for r in runs if r.out.name.startswith(name)] for name in arms}
-    groups = [f"{name}={','.join(files)}" for name, files in members.items() if seeds > 1]
-    targets = [run.out for run in runs]
-    return evaluate(targets, groups=groups, out=folder, progress=options.progress, **attacks)
+    if seeds > 1:
+        attacks["groups"] = [f"{arm}={','.join(files[s, arm] for s in numbers)}" for arm in arms]
+    attacks |= {"allow_chance": allow_chance, "progress": options.progress}
+    return evaluate([run.out for run in runs], out=report, **attacks)
 
 
 def _matched_arms(
@@ -101,17 +109,32 @@ def _matched_arms(
     return arms, f"{cost} The jigsaw model gets {steps:,} steps, and the plain one {longer:,}."
 
 
-def _attack_cost(runs: Sequence[TrainingRun], attacks: dict[str, Any]) -> str:
-    """From an untrained model, which also shows now whether the attacks' settings can work."""
+def _rehearsed(run: TrainingRun, attacks: dict[str, Any]) -> Estimate:
+    """On an untrained model, which also shows now whether the attacks' settings can work."""
     with quietly(), TemporaryDirectory() as scratch:
-        path = Path(scratch, runs[0].out.name)
-        with set_up(runs[0], torch.device("cpu")) as setup:
+        path = Path(scratch, run.out.name)
+        with set_up(run, torch.device("cpu")) as setup:
             weights = setup.initial.model.network.state_dict()
-            replace(first_checkpoint(runs[0], setup), model=weights).save(path)
-        plan = estimate(path, allow_chance=True, out=Path(scratch, "run"), **attacks)
-    typical, longest = map(duration, plan.seconds(len(runs)))
-    fitting = " Fitting the surrogates, once, comes on top." if plan.lacks_surrogates else ""
-    return (
-        f"Attacking {plan.images:,} images on each will take about {typical}, and up to {longest} "
-        f"if the models are robust.{fitting}"
-    )
+            replace(first_checkpoint(run, setup), model=weights).save(path)
+        return estimate(path, allow_chance=True, out=Path(scratch, "run"), **attacks)
+
+
+def _run_folder(out: Path, targets: set[str], images: int, seed: int) -> Path:
+    """`out`, unless it reports on another sample or on further seeds. The checkpoints serve all."""
+    sample = f"n{images}-seed{seed}"
+    for folder in (out, out / sample):
+        if not (folder / MANIFEST_FILE).is_file():
+            return folder
+        old = read_manifest(folder)
+        if (old["data"]["n"], old["seed"]) == (images, seed) and old["asked"].keys() <= targets:
+            return folder
+    return out / f"{sample}-of{len(targets)}"
+
+
+def _attack_cost(rehearsal: Estimate, models: int, report: Path) -> str:
+    typical, longest = map(duration, rehearsal.seconds(models))
+    text = f"Attacks on n = {rehearsal.images:,} images will take about {typical}"
+    text += f", and up to {longest} if the models are robust."
+    if (report / MANIFEST_FILE).is_file():
+        text += f" That includes what {report} already has."
+    return text + (" Fitting surrogates, once, comes on top." if rehearsal.lacks_surrogates else "")

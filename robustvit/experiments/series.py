@@ -28,7 +28,7 @@ def classifier_planner(data: Any, **keywords: Any) -> Planner:
 def training_cost(runs: Sequence[TrainingRun]) -> str:
     """A sentence. It also refuses a bad setting or another run's file, before any run starts."""
     if not (left := [seconds for seconds in seconds_left(runs) if seconds]):
-        return f"All {len(runs)} models are trained."
+        return "The models are already trained."
     return f"Training {len(left)} of {len(runs)} models will take about {duration(sum(left))}."
 
 

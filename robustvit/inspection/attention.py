@@ -1,4 +1,4 @@
-"""The paper's Figure 2: where the class token looks in the last block, clean and attacked."""
+"""The paper's Figure 2: where a ViT looks in its last block, clean and attacked."""
 
 import copy
 import logging

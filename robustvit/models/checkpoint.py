@@ -72,6 +72,19 @@ class Checkpoint:
             raise RobustvitError(f"{path} is a segmenter; score it with `robustvit segment eval`")
         return self.restored(path, ema)
 
+    def about_an_unlearnt_head(self, name: str) -> str | None:
+        """A warning if the jigsaw head places under twice as many patches as guessing would."""
+        if (placed := self.training.get("test", {}).get("jigsaw_accuracy")) is None:
+            return None
+        chance = self.training["history"][-1]["jigsaw_accuracy_chance"]
+        # With very few places, twice chance would be out of reach.
+        if placed >= min(2 * chance, (100 + chance) / 2):
+            return None
+        return (
+            f"The jigsaw head of {name} is still near chance: it places {placed:.1f}% of the test "
+            f"patches, and guessing places {chance:.1f}%. So this model says little about the task."
+        )
+
     def restored(self, path: Path, ema: bool) -> Classifier:
         if ema and self.ema is None:
             raise RobustvitError(f"{path} has no EMA weights")
@@ -79,12 +92,15 @@ class Checkpoint:
         load_weights(network, self.ema if ema and self.ema else self.model, path)
         kind = f"trained {'with' if self.jigsaw else 'without'} the jigsaw branch"
         kind = "under Segmenter's decoder" if self.architecture.segmenter else kind
+        if steps := self.training.get("steps"):
+            kind += f", in a run of {steps:,} steps"
         return Classifier(
             network,
             self.preprocessing,
             tuple(self.classes),
             name=path.name,
             description=f"{self.architecture.name} {kind}" + (", EMA weights" if ema else ""),
+            remarks=tuple(filter(None, [self.about_an_unlearnt_head(path.name)])),
             training_data=self.data,
             training_noise=self.recipe.get("noise"),
             starts_pretrained=bool(self.recipe.get("pretrained")),

@@ -13,8 +13,8 @@ from robustvit.models.timm_internals import (
     add_positions,
     blocks_for_all_tokens,
     each_through,
-    entering,
-    leaving,
+    final_features,
+    first_tokens,
 )
 
 
@@ -69,8 +69,8 @@ class JigsawBranch(nn.Module):
         shared = blocks_for_all_tokens(backbone) if classify else []
         features = None
         if classify:
-            tokens, whole = run(shared, [tokens, entering(backbone, patches)])
-            features = leaving(backbone, whole)
+            tokens, whole = run(shared, [tokens, first_tokens(backbone, patches)])
+            features = final_features(backbone, whole)
         (tokens,) = run(list(backbone.blocks)[len(shared) :], [tokens])
         # A ViT that averages its tokens has its last norm after that.
         tokens = backbone.fc_norm(backbone.norm(tokens[:, backbone.num_prefix_tokens :]))

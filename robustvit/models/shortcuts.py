@@ -10,7 +10,12 @@ from torch import Tensor, nn
 from torch.fx.experimental.optimization import fuse
 
 from robustvit.models.ensemble import MeanLogits
-from robustvit.models.timm_internals import blocks_for_all_tokens, each_through, embedded, leaving
+from robustvit.models.timm_internals import (
+    blocks_for_all_tokens,
+    each_through,
+    embedded,
+    final_features,
+)
 
 Function = Callable[[Tensor], Tensor]
 LIBRARY_PACKAGES = (
@@ -37,7 +42,7 @@ class VitShortcut:
 
     def __call__(self, x: Tensor) -> Tensor:
         (tokens,) = each_through(self.whole_blocks, [embedded(self.vit, x)])
-        return self.vit.forward_head(leaving(self.vit, tokens))
+        return self.vit.forward_head(final_features(self.vit, tokens))
 
 
 @dataclass(frozen=True)

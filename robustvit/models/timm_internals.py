@@ -35,7 +35,7 @@ def has_class_attention(network: Any) -> bool:
 
 def embedded(vit: Any, x: Tensor) -> Tensor:
     """The tokens that enter the first block."""
-    return entering(vit, vit.patch_embed(x))
+    return first_tokens(vit, vit.patch_embed(x))
 
 
 def _queries_and_keys(block: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -105,16 +105,16 @@ def features(network: Any, x: Tensor, run: BlockRunner = each_through) -> Tensor
     """As much of timm's `forward_features` as `forward_head` reads."""
     if type(network) is not VisionTransformer:
         return network.forward_features(x)
-    (tokens,) = run(blocks_for_all_tokens(network), [entering(network, network.patch_embed(x))])
-    return leaving(network, tokens)
+    (tokens,) = run(blocks_for_all_tokens(network), [first_tokens(network, network.patch_embed(x))])
+    return final_features(network, tokens)
 
 
-def entering(vit: Any, patches: Tensor) -> Tensor:
+def first_tokens(vit: Any, patches: Tensor) -> Tensor:
     """The tokens for the first block, from embedded patches."""
     return vit.norm_pre(vit.patch_drop(vit._pos_embed(patches)))
 
 
-def leaving(vit: Any, tokens: Tensor) -> Tensor:
+def final_features(vit: Any, tokens: Tensor) -> Tensor:
     """The features for the head, from the tokens after `blocks_for_all_tokens`."""
     if _reads_class_token_only(vit):
         tokens = _class_token_through(vit.blocks[-1], tokens)

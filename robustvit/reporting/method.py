@@ -15,7 +15,10 @@ def caption(summary: Summary, with_differences: bool = True, shows_groups: bool 
     what = "Accuracy" if summary.labelled else "Agreement with each target's own clean predictions"
     spread = "with its 95% Wilson interval"
     if shows_groups and summary.manifest["groups"]:
-        spread = "as the mean ± the standard deviation over seeds"
+        counts = dict.fromkeys(
+            str(len(seeds(summary, name))) for name in summary.manifest["groups"]
+        )
+        spread = f"as the mean ± the standard deviation over {' or '.join(counts)} seeds"
     text = f"{what} in percent on n = {summary.n} images, {spread}."
     if any(target["kept"] for target in summary.manifest["targets"].values()):
         text += " Logits are restricted to the classes of the data."

@@ -137,7 +137,7 @@ def summary_text(conclusions: Conclusions, width: int) -> str:
     # More differences than one would crowd the figures out. The report has them all.
     if has_difference := len(conclusions.sides) == 2:
         first, second = conclusions.sides
-        header.append("difference")
+        header.append(f"{second} − {first}" if summary.manifest["groups"] else "difference")
         for row in rows:
             row.append(difference(conclusions, second, first, row[0]))
     title = f"{caption(summary, has_difference, shows_groups=True)} {about_top1(summary)}".rstrip()

@@ -7,7 +7,7 @@ from typing import Any
 
 from robustvit.config.options import LabelOptions, model_settings, split_training_keywords
 from robustvit.config.parsing import flat_fields, flat_values, parse
-from robustvit.config.recipe import Needs, Recipe, read_recipe
+from robustvit.config.recipe import Needs, Recipe
 from robustvit.data.checking import content_hash
 from robustvit.data.source import DataSource
 from robustvit.errors import RobustvitError, some_of
@@ -20,6 +20,7 @@ from robustvit.segmentation.objective import Segmentation
 from robustvit.training.fit import TrainingRun, TrainingSetup, fit
 from robustvit.training.initial_model import InitialModel, check_patches_fit
 from robustvit.training.pretrained import open_pretrained, pretrained_name, with_resized_positions
+from robustvit.training.recipe_choice import open_recipe
 from robustvit.training.splits import TrainingData, with_held_out
 from robustvit.utils.files import digest
 
@@ -65,7 +66,7 @@ def train_segmenter(
         recipe, out, skip_unreadable, keywords: As for `train`.
     """
     options, overrides = split_training_keywords(keywords)
-    chosen = read_recipe(recipe, overrides)
+    chosen = open_recipe(recipe, overrides)
     _refuse_ignored(chosen, recipe, bool(init))
     label_base = parse(LabelOptions, {"label_base": label_base}).label_base
     splits = _divided(

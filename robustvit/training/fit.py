@@ -17,7 +17,7 @@ from robustvit.training.compute import choose_compute
 from robustvit.training.initial_model import InitialModel
 from robustvit.training.loader import BatchLoader
 from robustvit.training.loop import Loop
-from robustvit.training.messages import about_an_unlearnt_head, announce, summary
+from robustvit.training.messages import announce, summary
 from robustvit.training.objectives.base import Objective
 from robustvit.training.output_file import own_checkpoint, sole_writer
 from robustvit.training.ranks import Ranks, join_ranks
@@ -62,8 +62,8 @@ def fit(run: TrainingRun) -> Checkpoint:
             with trainer_for(setup, ranks, run.options) as trainer:
                 checkpoint = Loop(trainer, setup.data, checkpoint, out).run(run.options)
             log.info("Wrote %s. %s", out, summary(checkpoint))
-    if ranks.rank == 0 and (warning := about_an_unlearnt_head(checkpoint)):
-        log.warning("%s", warning)
+    if ranks.rank == 0 and (warning := checkpoint.about_an_unlearnt_head(out.name)):
+        log.warning("%s Train for longer, or with a higher eta.", warning)
     return checkpoint
 
 

@@ -162,5 +162,7 @@ def _freeze_positions(vit: Any, pretrained: Checkpoint | None) -> None:
     )
     if not has_used_positions:
         set_sincos_positions(vit)
-    were_learnt = has_used_positions and vit.pos_embed[0, 0].any()  # the table's class row is 0
-    vit.pos_embed.requires_grad_(bool(were_learnt))
+    # A table's class row is 0. Without a class token, only the recipe can tell.
+    was_table = pretrained and pretrained.recipe.get("positions") == "sincos"
+    were_learnt = vit.pos_embed[0, 0].any() if vit.num_prefix_tokens else not was_table
+    vit.pos_embed.requires_grad_(bool(has_used_positions and were_learnt))

@@ -55,18 +55,3 @@ def summary(checkpoint: Checkpoint) -> str:
     if "jigsaw_accuracy" in test:
         placed = f" It places {test['jigsaw_accuracy']:.1f}% of their patches."
     return f"Step {step} was best on validation. Test {figures}, n = {test['n']:,}.{placed}"
-
-
-def about_an_unlearnt_head(checkpoint: Checkpoint) -> str | None:
-    """A warning if the jigsaw head places under twice as many test patches as guessing would."""
-    placed = checkpoint.training["test"].get("jigsaw_accuracy")
-    chance = checkpoint.training["history"][-1].get("jigsaw_accuracy_chance")
-    # With very few places, twice chance would be out of reach.
-    if placed is None or placed >= min(2 * chance, (100 + chance) / 2):
-        return None
-    return (
-        f"The jigsaw head is still near chance: it places {placed:.1f}% of the test images' "
-        "patches, "
-        f"and guessing places {chance:.1f}%. So this model says little about the jigsaw task. "
-        "Train for longer, or with a higher eta."
-    )

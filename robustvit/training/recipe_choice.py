@@ -23,7 +23,7 @@ MIN_IMAGES_FROM_SCRATCH = 10_000
 
 
 def open_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
-    """As `read_recipe`, but `name` may also be a checkpoint, whose recipe is then repeated."""
+    """As `read_recipe`, but `name` may also be a checkpoint, whose recipe is then taken."""
     if not is_zipfile(name):
         return read_recipe(name, overrides)
     content = read_file(Path(name))
@@ -39,27 +39,35 @@ def fitting_recipe(
     init: Sequence[str | Path],
     described: ModelSettings,
 ) -> str:
-    if overrides.get("pretrained") or not all(Path(parse_model(s).model).is_file() for s in init):
-        return "finetune"  # named weights
+    are_small = max(data.typical_shape[1:]) <= MAX_SMALL_IMAGE_SIDE
+    fine_tuning = "finetune-small" if are_small else "finetune"
+    if not all(Path(parse_model(given).model).is_file() for given in init):
+        return "finetune"  # named weights, which bring their input size
+    if overrides.get("pretrained"):
+        return fine_tuning
     if source.reader.recipe:
         return source.reader.recipe
-    if max(data.typical_shape[1:]) <= MAX_SMALL_IMAGE_SIDE:
-        if init:  # a rate for new weights would wreck a large trained network
-            is_small = open_pretrained(init[0], described).architecture.name in SMALL_NETWORKS
-            return "small-images" if is_small else "finetune"
-        is_few = len(data.train) < MIN_IMAGES_FROM_SCRATCH
-        return (
-            "finetune-small" if is_few and not _asks_for_new_weights(overrides) else "small-images"
-        )
+    if are_small:
+        is_new = _is_for_a_new_network(data, overrides, init, described)
+        return "small-images" if is_new else fine_tuning
     if overrides.get("objective") == "pretext":
         return "pretext"
     is_imagenet = data.train.classes == imagenet_classes() and len(data.train) > 1_000_000
     return "imagenet-small" if is_imagenet else "finetune"
 
 
-def _asks_for_new_weights(overrides: Mapping[str, Any]) -> bool:
+def _is_for_a_new_network(
+    data: TrainingData,
+    overrides: Mapping[str, Any],
+    init: Sequence[str | Path],
+    described: ModelSettings,
+) -> bool:
+    """Or for a small one. The high rates that suit those would wreck a large trained network."""
+    if init:
+        return open_pretrained(init[0], described).architecture.name in SMALL_NETWORKS
     return (
-        bool(
+        len(data.train) >= MIN_IMAGES_FROM_SCRATCH
+        or bool(
             overrides.keys()
             & {"pretrained", *Needs.NEW_SMALL_VIT.fields, *Needs.NEW_WEIGHTS.fields}
         )

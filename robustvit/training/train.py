@@ -27,7 +27,7 @@ def train(
     Args:
         data: A Dataset of (image, label) pairs, a path or a name. By default, 8×8 digits.
         recipe: The name of a shipped recipe, a YAML file, or a checkpoint whose recipe is
-            repeated. By default, one that fits the data.
+            taken. By default, one that fits the data.
         out: The checkpoint file.
         init: A checkpoint or a named model to start from. Co-teaching takes two.
         classes: The names of the outputs of `init`, if it does not store them.

@@ -21,7 +21,7 @@ LINE = "compare --suite whitebox --only fgsm-16 --limit 100 --out run " + " ".jo
 def test_it_states_its_cost_first_and_ends_in_one_table_of_two_groups(command):
     status, out, log = command(f"{LINE} --seeds 2 --eta 1")
     assert status == 0 and log.index("4 of 4 models will take about") < log.index("Model 1 of 4")
-    assert log.index("Attacking 100 images on each") < log.index("Model 1 of 4")
+    assert log.index("Attacks on n = 100 images") < log.index("Model 1 of 4")
     found = {
         (row["target"], row["cell"]): float(row["accuracy"]) for row in table("run/results.csv")
     }
@@ -30,7 +30,9 @@ def test_it_states_its_cost_first_and_ends_in_one_table_of_two_groups(command):
         for name in ("plain", "jigsaw")
     )
     texts = (f"{mean(each):.1f} ± {stdev(each):.1f}" for each in (plain, jigsaw))
-    assert re.search(r"Cell +plain +jigsaw +difference\n", out)
+    assert re.search(r"Cell +plain +jigsaw +jigsaw − plain\n", out) and "over 2 seeds" in " ".join(
+        out.split()
+    )
     assert re.search("fgsm-16 +{} +{} ".format(*texts), out)
     assert re.search("jigsaw (and plain are not distinguishable|is (better|worse) than plain)", out)
     row = table("run/comparisons.csv")[-1]
@@ -59,6 +61,12 @@ def test_the_same_call_resumes_and_more_seeds_extend_it(monkeypatch):
     assert extended.complete and extended.conclusions.comparisons[0].over == "seeds"
     assert Path("run/plain-seed0.pt").stat().st_mtime_ns == written
     assert shards < set(Path("run/outcomes").iterdir())
+    # Another sample, or fewer seeds, gets a report of its own from the same checkpoints.
+    wider = robustvit.compare(seeds=2, **QUICK | {"limit": 120})
+    fewer = robustvit.compare(seeds=1, **QUICK)
+    assert (wider.n, wider.folder) == (120, Path("run/n120-seed0"))
+    assert fewer.conclusions.targets == ["plain-seed0.pt", "jigsaw-seed0.pt"]
+    assert Path("run/plain-seed0.pt").stat().st_mtime_ns == written
 
 
 @pytest.mark.parametrize(("mask_ratio", "pieces"), [(0, 16), (0.75, 4)])
@@ -94,6 +102,7 @@ def test_images_in_memory_are_attacked_only_where_they_were_held_out():
         ({"mask_ratio": 1}, "mask_ratio"),
         ({"pretext": True}, "pretext"),
         ({"jigsaw": True}, "with it and without"),
+        ({"eta": 0}, "would be the plain one"),
         ({"seeds": 0}, "1 or more"),
         ({"match": "time"}, "time"),
     ],

@@ -30,6 +30,7 @@ def chosen(images, side, overrides, init=()):
     [
         (400, 32, {}, "finetune-small"),
         (400, 32, {"arch": "deit-tiny", "jigsaw": True}, "finetune-small"),
+        (45_000, 32, {"pretrained": True}, "finetune-small"),
         (400, 500, {}, "finetune"),
         (45_000, 32, {}, "small-images"),
         (400, 32, {"pretrained": False}, "small-images"),
@@ -48,7 +49,7 @@ def test_only_a_small_network_goes_on_at_the_rate_for_new_weights(digits_checkpo
     tuned = robustvit.train(data, arch="deit-tiny", steps=1, batch_size=2)
     assert no_downloads == ["deit_tiny_patch16_224.fb_in1k"]
     assert (tuned.preprocessing.size, tuned.preprocessing.channels) == ((8, 8), 1)
-    assert chosen(45_000, 32, {}, ["ckpt.pt"]) == "finetune"
+    assert chosen(45_000, 32, {}, ["ckpt.pt"]) == "finetune-small"
     assert chosen(400, 32, {}, [digits_checkpoint]) == "small-images"
 
 
