@@ -27,6 +27,8 @@ from robustvit.cli.table import table
 from robustvit.cli.train import train
 from robustvit.errors import RobustvitError
 
+INTERRUPTED = "Interrupted. Run the same command again to continue."
+
 
 @click.group(
     commands=[
@@ -96,10 +98,13 @@ def main(args: Sequence[str] | None = None) -> None:
     except (RobustvitError, OSError) as error:
         _fail(f"Error: {error}", 1)
     except click.Abort:
-        _fail("Interrupted. Run the same command again to continue.", 130)
+        _fail(INTERRUPTED, 130)
     except (MemoryError, RuntimeError) as error:
         from robustvit.utils.devices import is_out_of_memory
 
+        # Python 3.11 wraps a Ctrl-C that lands while an import is defining a class.
+        if isinstance(error.__cause__, KeyboardInterrupt):
+            _fail(INTERRUPTED, 130)
         if not is_out_of_memory(error):
             raise
         _fail("Error: out of memory; free some, or try another --device", 1)

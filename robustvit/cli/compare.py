@@ -24,7 +24,7 @@ from robustvit.cli.train import as_keywords, jigsaw_options, training_options
     "--suite",
     multiple=True,
     metavar="NAME|FILE",
-    help="The attacks. Repeatable.  [default: the paper's three suites, and curve]",
+    help="The attacks to run. Repeatable.  [default: the paper's three suites, and curve]",
 )
 @options.cell_options
 @options.surrogate_option

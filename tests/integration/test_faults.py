@@ -87,6 +87,19 @@ def test_ctrl_c_saves_and_a_second_run_is_turned_away_meanwhile(fork):
     assert "unfinished" in Path("run/report.md").read_text()
 
 
+def test_ctrl_c_while_a_class_is_being_defined_is_an_interruption_too(command, monkeypatch):
+    class Interrupting:
+        def __set_name__(self, owner, name):
+            raise KeyboardInterrupt
+
+    def importing(**settings):
+        type("Plugin", (), {"field": Interrupting()})
+
+    monkeypatch.setattr("robustvit.training.train.train", importing)
+    status, _, log = command("train")
+    assert status == 130 and "Interrupted" in log
+
+
 def test_what_a_kill_left_half_written_is_cleared_away_by_the_next_run():
     writing = atomic_write(Path("ckpt.pt"))
     writing.__enter__()
