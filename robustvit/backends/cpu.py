@@ -177,7 +177,7 @@ class TunedCpu(Backend):
             yield
 
     def through_blocks(self, blocks: Sequence[Any], flows: Sequence[Tensor]) -> list[Tensor]:
-        # Scoring on held-out images is outside `training`, and stays in fp32.
+        # Scoring the test images is outside `training`, and stays in fp32.
         dtype = self.dtype if torch.is_autocast_enabled("cpu") else torch.float32
         if onednn.arithmetic_for(dtype) == dtype and can_pack(blocks, flows):
             return through_packed(blocks, flows, dtype)

@@ -15,7 +15,7 @@ from robustvit.utils.progress import duration
 log = logging.getLogger(__name__)
 
 
-def classifier_planner(data: Any, **keywords: Any) -> Planner:
+def classifier_planner(data: Any = None, **keywords: Any) -> Planner:
     """`keywords` are those of `train`."""
     if "jigsaw" in keywords:
         raise RobustvitError("jigsaw has no use here, since models are trained with it and without")

@@ -18,7 +18,7 @@ def sweep(
     etas: Sequence[float], mask_ratios: Sequence[float], out: Path, **settings: Any
 ) -> list[dict[str, Any]]:
     """One row for the plain model and one for each pair. Finished models are not trained again."""
-    planner = classifier_planner(settings.pop("data", None), **settings)
+    planner = classifier_planner(**settings)
     points: list[dict[str, Any]] = [{"jigsaw": False}]
     for eta, ratio in product(dict.fromkeys(filter(None, etas)), dict.fromkeys(mask_ratios)):
         points.append({"jigsaw": True, "eta": eta, "mask_ratio": ratio})

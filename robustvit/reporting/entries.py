@@ -132,6 +132,10 @@ class Footnotes:
     def marks(self, target: str, cell_id: str) -> tuple[str, ...]:
         return tuple(sorted(map(self._letter, self._doubts(target, cell_id))))
 
+    def marks_of_any(self, targets: list[str], cell_id: str) -> tuple[str, ...]:
+        """A mean over seeds has the doubts of each of them."""
+        return tuple(sorted({mark for target in targets for mark in self.marks(target, cell_id)}))
+
     def by_letter(self) -> dict[str, str]:
         return {letter: text for text, letter in self._letters.items()}
 

@@ -84,10 +84,8 @@ def _entries(
     summary, entries = conclusions.summary, []
     for targets in sides:
         found = over_seeds(summary, targets, cell)
-        marks = sorted({mark for target in targets for mark in footnotes.marks(target, cell)})
-        entries.append(
-            replace(found, interval=found.interval if intervals else "", marks=(*marks,))
-        )
+        marks = footnotes.marks_of_any(targets, cell)
+        entries.append(replace(found, interval=found.interval if intervals else "", marks=marks))
     present = [
         (each, targets) for each, targets in zip(entries, sides, strict=True) if each.estimate
     ]

@@ -126,10 +126,11 @@ def summary_text(conclusions: Conclusions, width: int) -> str:
     summary, footnotes = conclusions.summary, Footnotes(conclusions, advises=True)
 
     def marked(targets: list[str], cell: str) -> str:
-        marks = ",".join(sorted({mark for t in targets for mark in footnotes.marks(t, cell)}))
-        text = full_text(summary, targets[0], cell)
+        marks = ",".join(footnotes.marks_of_any(targets, cell))
         if len(targets) > 1:
             text = str(over_seeds(summary, targets, cell))
+        else:
+            text = full_text(summary, targets[0], cell)
         return (f"[{marks}] " if marks else "") + text
 
     header, sides = ["Cell", *conclusions.sides], conclusions.sides.values()

@@ -28,6 +28,7 @@ class Planner:
     def __init__(
         self,
         data: Any = None,
+        *,
         recipe: str | Path | None = None,
         init: str | Path | Sequence[str | Path] = (),
         classes: str | Path | Sequence[str] | None = None,

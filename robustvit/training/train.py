@@ -42,6 +42,15 @@ def train(
         tensorboard: A folder for TensorBoard's logs.
         progress: Show a progress bar.
     """
-    named = (recipe, init, classes, labels, label_column, pretext, skip_unreadable)
-    planner = Planner(data, *named, **keywords)
+    planner = Planner(
+        data,
+        recipe=recipe,
+        init=init,
+        classes=classes,
+        labels=labels,
+        label_column=label_column,
+        pretext=pretext,
+        skip_unreadable=skip_unreadable,
+        **keywords,
+    )
     return fit(planner.plan(Path(out), {}, planner.options.seed))
